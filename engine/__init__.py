@@ -1,0 +1,1 @@
+"""Tokens in, results out. Imports nothing else of batchyard."""
