@@ -1,0 +1,108 @@
+# The deployed stack, on CPUs. Add compose.gpu.yaml for an NVIDIA GPU. See docs/deploying.md.
+#
+#   echo "POSTGRES_PASSWORD=$(openssl rand -hex 24)" >> .env
+#   docker compose run --rm api keys create admin     # prints the first API key
+#   docker compose up --detach --wait
+name: batchyard
+
+x-settings: &settings
+  BATCHYARD_DATABASE_URL: postgresql+psycopg://batchyard@postgres:5432/batchyard
+  BATCHYARD_BROKER_URL: redis://redis:6379/0
+  PGPASSWORD: &password ${POSTGRES_PASSWORD:?choose a database password and put it in .env}
+  # A variable without a value is passed on only when it is set.
+  BATCHYARD_LEASE_SECONDS:
+  BATCHYARD_WEBHOOK_ALLOW:
+  BATCHYARD_WEBHOOK_SECRET:
+
+x-part: &part
+  build: .
+  init: true
+  restart: unless-stopped
+  stop_grace_period: 20s
+  environment: *settings
+  depends_on:
+    migrate: { condition: service_completed_successfully }
+    redis: { condition: service_healthy }
+
+x-worker: &worker
+  <<: *part
+  environment:
+    <<: *settings
+    HF_TOKEN:
+  volumes: ["models:/home/batchyard/.cache"]
+
+x-check: &check
+  interval: 10s
+  timeout: 5s
+  retries: 3
+  start_period: 1m
+
+x-worker-check: &worker-check
+  <<: *check
+  start_period: 30m # the first start downloads the model
+
+services:
+  postgres:
+    image: postgres:15
+    restart: unless-stopped
+    environment:
+      POSTGRES_USER: batchyard
+      POSTGRES_PASSWORD: *password
+    volumes: ["database:/var/lib/postgresql/data"]
+    healthcheck:
+      <<: *check
+      # Over TCP, because the image's first-start set-up already answers on the Unix socket.
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, batchyard]
+
+  redis:
+    image: redis:7
+    restart: unless-stopped
+    volumes: ["queues:/data"]
+    healthcheck:
+      <<: *check
+      test: [CMD, redis-cli, ping]
+
+  migrate:
+    <<: *part
+    command: [migrate]
+    restart: "no"
+    depends_on:
+      postgres: { condition: service_healthy }
+
+  api:
+    <<: *part
+    command: [api, --host, 0.0.0.0, --port, "8000"]
+    ports: ["${API_ADDRESS:-127.0.0.1:8000}:8000"]
+    healthcheck:
+      <<: *check
+      test: [CMD, curl, --fail, --silent, "http://localhost:8000/ready"]
+
+  coordinator:
+    <<: *part
+    command: [coordinator]
+
+  generation:
+    <<: *worker
+    command: [worker, "${GENERATION_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
+    healthcheck:
+      <<: *worker-check
+      test: [CMD, curl, --fail, --silent, "http://api:8000/ready?model=${GENERATION_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
+
+  embedding:
+    <<: *worker
+    command: [worker, "${EMBEDDING_MODEL:-sentence-transformers/all-MiniLM-L6-v2}"]
+    healthcheck:
+      <<: *worker-check
+      test: [CMD, curl, --fail, --silent, "http://api:8000/ready?model=${EMBEDDING_MODEL:-sentence-transformers/all-MiniLM-L6-v2}"]
+
+  reward:
+    <<: *worker
+    command: [worker, "${REWARD_MODEL:-cross-encoder/ms-marco-MiniLM-L6-v2}"]
+    healthcheck:
+      <<: *worker-check
+      test: [CMD, curl, --fail, --silent, "http://api:8000/ready?model=${REWARD_MODEL:-cross-encoder/ms-marco-MiniLM-L6-v2}"]
+
+volumes:
+  database:
+  queues:
+  models:
