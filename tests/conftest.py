@@ -1,0 +1,47 @@
+"""Fixtures for both databases and Redis. They import late, so the engine's tests need none of this."""
+
+import os
+
+import pytest
+
+for variable in [name for name in os.environ if name.startswith("BATCHYARD_")]:
+    del os.environ[variable]  # the tests must never reach a developer's own service
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    from support.servers import Postgres
+
+    server = Postgres()
+    yield server
+    server.remove()
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    from support.servers import Redis
+
+    server = Redis()
+    yield server
+    server.stop()
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def settings(request, tmp_path):
+    """An empty database of each kind, with the embedded broker."""
+    from batchyard.settings import Settings
+
+    url = request.getfixturevalue("postgres").new_url() if request.param == "postgresql" else None
+    return Settings(data_dir=tmp_path / "data", database_url=url)
+
+
+@pytest.fixture
+def database(settings):
+    """The database of `settings`, migrated."""
+    from batchyard.store.database import Database
+    from batchyard.store.schema import migrate
+
+    database = Database(settings)
+    migrate(database)
+    yield database
+    database.close()
