@@ -1,0 +1,123 @@
+"""Cuts a file's bytes into rows, in flat memory. What a row means is for `rows.py` to say."""
+
+import codecs
+import gzip
+import io
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import IO, Any
+
+from .limits import Limits, past_limit
+from .spec import FileFormat
+
+GZIP_MAGIC = b"\x1f\x8b"
+BLOCK_BYTES = 1 << 20
+
+
+class FileError(Exception):
+    """The file as a whole cannot be read, so its job fails."""
+
+    def __init__(self, message: str, code: str, line: int | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code
+        self.line = line
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    index: int  # place among the rows, from 0
+    line: int  # place in the file, from 1; blank lines count
+    data: bytes  # one line that should be a JSON object
+
+
+def read_rows(chunks: Iterable[bytes], limits: Limits, file_format: FileFormat = "jsonl") -> Iterator[Row]:
+    index = -1
+    for index, (line, data) in enumerate(_numbered_lines(chunks, limits, file_format)):
+        if index >= limits.max_rows:
+            message = past_limit("the file has too many rows", "max_rows", limits.max_rows)
+            raise FileError(message, "too_many_rows", line)
+        if len(data) > limits.max_line_bytes:
+            raise line_too_long(line, limits)
+        yield Row(index, line, data)
+    if index < 0:
+        raise FileError("the file has no rows", "empty_file")
+
+
+def line_too_long(line: int, limits: Limits) -> FileError:
+    message = past_limit(f"line {line} has too many bytes", "max_line_bytes", limits.max_line_bytes)
+    return FileError(message, "line_too_long", line)
+
+
+def _numbered_lines(
+    chunks: Iterable[bytes], limits: Limits, file_format: FileFormat
+) -> Iterator[tuple[int, bytes]]:
+    stream = io.BufferedReader(_Chunks(_unzipped(chunks, limits.max_file_bytes)), BLOCK_BYTES)
+    if file_format == "parquet":
+        from .parquet_input import read_parquet  # pyarrow takes 60 MB, which most processes never need
+
+        return read_parquet(stream, limits)
+    if stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise FileError("the file is UTF-16; save it as UTF-8", "invalid_encoding", 1)
+    if file_format == "jsonl":
+        return _read_jsonl(stream, limits)
+    from .csv_input import read_csv
+
+    return read_csv(stream, limits, "\t" if file_format == "tsv" else ",")
+
+
+def _read_jsonl(stream: IO[bytes], limits: Limits) -> Iterator[tuple[int, bytes]]:
+    first = True
+    longest = limits.max_line_bytes + len(codecs.BOM_UTF8 + b"\r\n")
+    for line, raw in enumerate(iter(lambda: stream.readline(longest + 1), b""), 1):
+        if len(raw) > longest:
+            raise line_too_long(line, limits)
+        # Joined files keep their byte order marks, so one may begin any line.
+        if data := raw.removeprefix(codecs.BOM_UTF8).strip():
+            if first and data in (b"[", b"{", b"[{"):
+                message = "the file is JSON spread over many lines; JSONL has one whole object on each line"
+                raise FileError(
+                    f"line {line}: {message} (`jq -c '.[]'` converts an array)", "not_jsonl", line
+                )
+            first = False
+            yield line, data
+
+
+def _unzipped(chunks: Iterable[bytes], max_bytes: int) -> Iterator[bytes]:
+    raw = io.BufferedReader(_Chunks(chunks))
+    stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw
+    size = 0
+    try:
+        while block := stream.read(BLOCK_BYTES):
+            size += len(block)
+            if size > max_bytes:
+                message = past_limit("the file has too many bytes unzipped", "max_file_bytes", max_bytes)
+                raise FileError(message, "file_too_large")
+            yield block
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        raise FileError(f"the gzip file is damaged: {error}", "invalid_gzip") from None
+
+
+class _Chunks(io.RawIOBase):
+    """Byte strings as a readable file. Only the last read is short, which `peek` relies on."""
+
+    def __init__(self, chunks: Iterable[bytes]) -> None:
+        self._chunks = iter(chunks)
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        filled = 0
+        while filled < len(buffer):
+            if not self._rest:
+                if (chunk := next(self._chunks, None)) is None:
+                    break
+                self._rest = memoryview(chunk)
+            size = min(len(self._rest), len(buffer) - filled)
+            buffer[filled : filled + size] = self._rest[:size]
+            self._rest = self._rest[size:]
+            filled += size
+        return filled

@@ -1,0 +1,136 @@
+"""Turns one stored row into the request that it stands for, or into that row's error."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from . import strict_json
+from .bare_rows import as_messages, bare_request
+from .bodies import Endpoint, with_params
+from .errors import RequestError
+from .limits import Limits
+from .lines import Row
+from .spec import ENDPOINTS, JobSpec
+
+ENVELOPE_KEYS = frozenset({"custom_id", "method", "url", "body"})
+_JSON_TYPES = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
+
+
+@dataclass(frozen=True, slots=True)
+class ParsedRow:
+    index: int
+    line: int
+    custom_id: Any  # as the row gave it
+    columns: bytes  # an ASCII JSON object: a whole bare row, or an envelope's extra keys
+    endpoint: Endpoint
+    body: dict[str, Any]  # empty if there is an error
+    error: RequestError | None = None
+
+
+def parse_row(row: Row, spec: JobSpec, limits: Limits) -> ParsedRow:
+    """Never raises: a bad row keeps its `custom_id` and columns, as far as they could be read."""
+    custom_id, columns = None, b"{}"
+    try:
+        fields = read_object(row, limits)
+        custom_id = _custom_id(fields)
+        if _is_envelope(fields, spec):
+            if not fields.keys() <= ENVELOPE_KEYS:
+                columns = _extra_columns(fields)
+            endpoint, body = _envelope_request(fields, spec)
+        else:
+            columns = strict_json.as_ascii(row.data)
+            endpoint, body = bare_request(fields, spec, limits.max_line_bytes)
+        body = with_params(body, spec.params) | {"model": spec.model}
+        if spec.system is not None:
+            body = _with_system(endpoint, body, spec.system)
+    except RequestError as error:
+        return ParsedRow(row.index, row.line, custom_id, columns, spec.endpoint, {}, error)
+    return ParsedRow(row.index, row.line, custom_id, columns, endpoint, body)
+
+
+def read_object(row: Row, limits: Limits) -> dict[str, Any]:
+    fields = strict_json.loads(row.data, limits.max_json_depth)
+    if not isinstance(fields, dict):
+        found = _JSON_TYPES.get(type(fields), "a number")
+        raise RequestError(f"the row is {found}; each line must be one JSON object", code="invalid_row")
+    return fields
+
+
+def _custom_id(fields: dict[str, Any]) -> str | int | None:
+    custom_id = fields.get("custom_id")
+    return custom_id if isinstance(custom_id, str | int) else None
+
+
+def _is_envelope(fields: dict[str, Any], spec: JobSpec) -> bool:
+    if spec.batch:
+        return True
+    names_columns = spec.input_column is not None or spec.template is not None
+    return isinstance(fields.get("body"), dict) and (fields.keys() <= ENVELOPE_KEYS or not names_columns)
+
+
+def _extra_columns(fields: dict[str, Any]) -> bytes:
+    try:
+        return strict_json.dumps({key: value for key, value in fields.items() if key not in ENVELOPE_KEYS})
+    except ValueError:
+        raise RequestError("a number in the row is too large for a float", code="invalid_row") from None
+
+
+def _envelope_request(fields: dict[str, Any], spec: JobSpec) -> tuple[Endpoint, dict[str, Any]]:
+    if not isinstance(fields.get("body"), dict):
+        message = "`body` must be an object; rows of a data set go to /v1/jobs"
+        raise RequestError(message, code="invalid_row", param="body")
+    if fields.get("custom_id") != _custom_id(fields):
+        raise RequestError("`custom_id` must be a string", code="invalid_row", param="custom_id")
+    if str(fields.get("method") or "POST").upper() != "POST":
+        raise RequestError("`method` must be POST", code="invalid_method", param="method")
+    body = {key: value for key, value in fields["body"].items() if value is not None}
+    if not spec.model:
+        raise RequestError("`body` names no `model`", code="missing_model", param="body.model")
+    if body.get("model", spec.model) != spec.model:
+        message = f"the row names the model {body['model']!r:.200}, but its job runs {spec.model!r}"
+        raise RequestError(message, code="mismatched_model", param="body.model")
+    return _envelope_endpoint(fields.get("url"), body, spec), body
+
+
+def _envelope_endpoint(url: Any, body: dict[str, Any], spec: JobSpec) -> Endpoint:
+    allowed = (spec.endpoint,) if spec.endpoint_fixed else ENDPOINTS[spec.kind]
+    if not url:
+        return next((endpoint for endpoint in allowed if _INPUT_FIELDS.get(endpoint) in body), spec.endpoint)
+    for endpoint in allowed:
+        if endpoint == full_path(str(url)):
+            return endpoint
+    message = f"`url` is {url!r:.200}, but this job takes {' or '.join(allowed)}"
+    raise RequestError(message, code="mismatched_url", param="url")
+
+
+_INPUT_FIELDS = {
+    "/v1/chat/completions": "messages",
+    "/v1/completions": "prompt",
+    "/v1/responses": "input",
+    "/v1/rerank": "query",
+}
+
+
+def full_path(url: str) -> str:
+    """Azure's batch files leave out the `/v1`."""
+    return "/v1/" + url.strip("/").removeprefix("v1/")
+
+
+def _with_system(endpoint: Endpoint, body: dict[str, Any], system: str) -> dict[str, Any]:
+    """A row's own system message wins, as its own fields win over `params`."""
+    if endpoint == "/v1/responses":
+        return {"instructions": system, **body}
+    if "messages" in body:
+        messages = body["messages"]
+        if isinstance(messages, list) and messages and isinstance(messages[0], list):
+            return {**body, "messages": [_after_system(turns, system) for turns in messages]}
+        return {**body, "messages": _after_system(messages, system)}
+    if endpoint == "/v1/rewards" and "prompt" in body:
+        return {**body, "prompt": _after_system(body["prompt"], system)}
+    raise RequestError("`system` needs a conversation, and this row is plain text", param="system")
+
+
+def _after_system(value: Any, system: str) -> list[Any]:
+    messages = as_messages(value)
+    if messages[0].get("role") in ("system", "developer"):
+        return messages
+    return [{"role": "system", "content": system}, *messages]

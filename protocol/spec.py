@@ -1,0 +1,40 @@
+"""What a job does with each of its rows. Fixed when the job is accepted."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Self
+
+from .bodies import Endpoint
+
+JobKind = Literal["generation", "embedding", "reward", "best_of_n"]
+FileFormat = Literal["jsonl", "csv", "tsv", "parquet"]
+
+ENDPOINTS: dict[JobKind, tuple[Endpoint, ...]] = {
+    "generation": ("/v1/chat/completions", "/v1/completions", "/v1/responses"),
+    "embedding": ("/v1/embeddings",),
+    "reward": ("/v1/rewards", "/v1/rerank"),
+    "best_of_n": ("/v1/chat/completions", "/v1/completions"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class JobSpec:
+    kind: JobKind
+    model: str  # empty for a batch whose file names none, which then fails validation
+    endpoint: Endpoint  # where a row goes unless it says otherwise
+    endpoint_fixed: bool = False  # the user chose it, so no row may go elsewhere
+    params: dict[str, Any] = field(default_factory=dict)  # without `reward_model`
+    reward_model: str | None = None
+    input_column: str | None = None
+    template: str | None = None
+    system: str | None = None
+    batch: bool = False  # made through /v1/batches: a malformed line fails the whole job
+    file_format: FileFormat = "jsonl"
+    column_types: str | None = None  # a Parquet input's schema, for its export
+
+    def dump(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def load(cls, text: str | bytes) -> Self:
+        return cls(**json.loads(text))

@@ -1,0 +1,63 @@
+"""JSON as the service reads and writes it: bounded depth on the way in, ASCII on the way out, never NaN."""
+
+import codecs
+import json
+from typing import Any
+
+from .errors import RequestError
+from .limits import past_limit
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a JSON value; write null or a number")
+
+
+def _escape(error: UnicodeError) -> tuple[str, int]:
+    assert isinstance(error, UnicodeEncodeError)
+    return json.dumps(error.object[error.start : error.end])[1:-1], error.end
+
+
+_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+codecs.register_error("batchyard.json", _escape)
+
+
+def loads(data: bytes, max_depth: int) -> Any:
+    try:
+        value = _decode(data.decode())
+        too_deep = data.count(b"[") + data.count(b"{") > max_depth and _is_deeper(value, max_depth)
+    except RecursionError:
+        too_deep = True
+    except UnicodeDecodeError as error:
+        message = f"byte {error.start + 1} is not UTF-8; save the text as UTF-8"
+        raise RequestError(message, code="invalid_json") from None
+    except json.JSONDecodeError as error:
+        message = f"not valid JSON: {error.msg} (character {error.pos + 1})"
+        raise RequestError(message, code="invalid_json") from None
+    except ValueError as error:
+        raise RequestError(f"not valid JSON: {error}", code="invalid_json") from None
+    if too_deep:
+        message = past_limit("the JSON is nested too deeply", "max_json_depth", max_depth)
+        raise RequestError(message, code="json_too_deep")
+    return value
+
+
+def dumps(value: Any) -> bytes:
+    return _encode(value).encode()
+
+
+def as_ascii(line: bytes) -> bytes:
+    """A valid line of JSON with other characters escaped. Unlike a round trip, this keeps `1.10` as it is."""
+    return line.decode().encode("ascii", "batchyard.json").replace(b"\r", b" ")
+
+
+def _is_deeper(value: Any, max_depth: int) -> bool:
+    level = [value] if isinstance(value, dict | list) else []
+    for _ in range(max_depth):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if isinstance(child, (dict, list))
+        ]
+    return bool(level)
