@@ -72,8 +72,8 @@ def _find_input(columns: Mapping[str, Any], names: tuple[str, ...]) -> Any:
         if columns.get(name) is not None:
             return columns[name]
     raise RequestError(
-        f"no input in any of the columns {', '.join(dict.fromkeys(names))}; the row has {list_columns(columns)}. "
-        "Name one with `input_column` (--input-column)",
+        f"no input in any of the columns {', '.join(dict.fromkeys(names))}; "
+        f"the row has {list_columns(columns)}. Name one with `input_column` (--input-column)",
         code="missing_column",
         param="input_column",
     )

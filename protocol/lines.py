@@ -68,20 +68,22 @@ def _numbered_lines(
 
 
 def _read_jsonl(stream: IO[bytes], limits: Limits) -> Iterator[tuple[int, bytes]]:
-    first = True
+    blank = 0
     longest = limits.max_line_bytes + len(codecs.BOM_UTF8 + b"\r\n")
     for line, raw in enumerate(iter(lambda: stream.readline(longest + 1), b""), 1):
         if len(raw) > longest:
             raise line_too_long(line, limits)
         # Joined files keep their byte order marks, so one may begin any line.
         if data := raw.removeprefix(codecs.BOM_UTF8).strip():
-            if first and data in (b"[", b"{", b"[{"):
+            if line == blank + 1 and data in (b"[", b"{", b"[{"):
                 message = "the file is JSON spread over many lines; JSONL has one whole object on each line"
                 raise FileError(
                     f"line {line}: {message} (`jq -c '.[]'` converts an array)", "not_jsonl", line
                 )
-            first = False
             yield line, data
+        elif (blank := blank + 1) > limits.max_rows:
+            message = past_limit("the file has too many blank lines", "max_rows", limits.max_rows)
+            raise FileError(message, "too_many_rows", line)
 
 
 def _unzipped(chunks: Iterable[bytes], max_bytes: int) -> Iterator[bytes]:

@@ -34,7 +34,7 @@ def parse_row(row: Row, spec: JobSpec, limits: Limits) -> ParsedRow:
         custom_id = _custom_id(fields)
         if _is_envelope(fields, spec):
             if not fields.keys() <= ENVELOPE_KEYS:
-                columns = _extra_columns(fields)
+                columns = strict_json.dumps({key: fields[key] for key in fields if key not in ENVELOPE_KEYS})
             endpoint, body = _envelope_request(fields, spec)
         else:
             columns = strict_json.as_ascii(row.data)
@@ -65,13 +65,6 @@ def _is_envelope(fields: dict[str, Any], spec: JobSpec) -> bool:
         return True
     names_columns = spec.input_column is not None or spec.template is not None
     return isinstance(fields.get("body"), dict) and (fields.keys() <= ENVELOPE_KEYS or not names_columns)
-
-
-def _extra_columns(fields: dict[str, Any]) -> bytes:
-    try:
-        return strict_json.dumps({key: value for key, value in fields.items() if key not in ENVELOPE_KEYS})
-    except ValueError:
-        raise RequestError("a number in the row is too large for a float", code="invalid_row") from None
 
 
 def _envelope_request(fields: dict[str, Any], spec: JobSpec) -> tuple[Endpoint, dict[str, Any]]:

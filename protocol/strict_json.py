@@ -2,14 +2,17 @@
 
 import codecs
 import json
+import math
 from typing import Any
 
 from .errors import RequestError
 from .limits import past_limit
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a JSON value; write null or a number")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"{text:.40} is not a finite number; write null or a string in its place")
+    return number
 
 
 def _escape(error: UnicodeError) -> tuple[str, int]:
@@ -17,7 +20,7 @@ def _escape(error: UnicodeError) -> tuple[str, int]:
     return json.dumps(error.object[error.start : error.end])[1:-1], error.end
 
 
-_decode = json.JSONDecoder(parse_constant=_refuse_constant).decode
+_decode = json.JSONDecoder(parse_constant=_finite, parse_float=_finite).decode
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 codecs.register_error("batchyard.json", _escape)
 

@@ -1,4 +1,4 @@
-"""A prompt template over columns: `{name}` is a column, `{{` and `}}` are braces, and nothing is evaluated."""
+"""Prompt templates: `{name}` is a column, `{{` and `}}` are braces, and nothing is evaluated."""
 
 import json
 import re

@@ -1,0 +1,194 @@
+"""The requests and replies of /v1/jobs and /v1/batches. A job and a batch are one thing, made in two ways."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from .bodies import Endpoint
+from .bodies.fields import Fields
+from .files import MAX_LIFETIME_SECONDS, ExpiresAfter
+from .pages import Page, Reply, Resource
+from .rows import full_path
+from .spec import JobKind
+from .states import Status
+from .validation import LineError
+
+MAX_PRIORITY = 1_000_000
+_WINDOW = "^([0-9]{1,9})([smhd])$"
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
+
+
+def window_seconds(window: str) -> int:
+    match = re.fullmatch(_WINDOW, window)
+    seconds = int(match[1]) * _UNIT_SECONDS[match[2]] if match else 0
+    if not 0 < seconds <= MAX_LIFETIME_SECONDS:
+        raise ValueError("write a number and a unit, such as 90s, 30m, 24h or 7d, up to ten years")
+    return seconds
+
+
+def _check_window(window: str) -> str:
+    window_seconds(window)
+    return window
+
+
+Window = Annotated[str, AfterValidator(_check_window), Field(json_schema_extra={"pattern": _WINDOW})]
+AnyPath = Annotated[Endpoint, BeforeValidator(lambda url: full_path(url) if isinstance(url, str) else url)]
+Url = Annotated[str, Field(min_length=1, max_length=2000)]
+Metadata = Annotated[
+    dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
+]
+
+
+class Submission(Fields):
+    """What both ways of making a job take."""
+
+    webhook_url: Url | None = Field(None, description="Gets a signed event when the job ends.")
+    priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher runs first.")
+    completion_window: Window | None = Field(None, description="The job expires this long after it is made.")
+    metadata: Metadata | None = None
+    output_expires_after: ExpiresAfter | None = None
+
+
+class BatchRequest(Submission):
+    input_file_id: str
+    endpoint: AnyPath
+
+
+class JobRequest(Submission):
+    kind: JobKind | None = Field(None, description="Unset: the model's kind.")
+    model: str
+    inputs: list[Any] | None = Field(None, min_length=1, description="Envelopes or bare data set rows.")
+    input_file_id: str | None = None
+    params: dict[str, Any] = Field({}, description="The endpoint's own fields, for every row.")
+    endpoint: AnyPath | None = None
+    input_column: str | None = None
+    template: str | None = Field(None, description="A prompt over columns, such as `Translate: {text}`.")
+    system: str | None = Field(None, description="A system message for rows that have none.")
+    dry_run: bool = Field(False, description="Check the rows and count their tokens, but run nothing.")
+
+    @model_validator(mode="after")
+    def _one_of_each(self) -> Self:
+        if (self.inputs is None) == (self.input_file_id is None):
+            raise ValueError('give either "inputs" or "input_file_id"')
+        if self.input_column is not None and self.template is not None:
+            raise ValueError('give "input_column" or "template", not both')
+        return self
+
+
+class RequestCounts(Reply):
+    total: int
+    completed: int
+    failed: int
+
+
+class InputTokensDetails(Reply):
+    cached_tokens: int
+
+
+class OutputTokensDetails(Reply):
+    reasoning_tokens: int
+
+
+class JobUsage(Reply):
+    input_tokens: int
+    input_tokens_details: InputTokensDetails
+    output_tokens: int
+    output_tokens_details: OutputTokensDetails
+    total_tokens: int
+
+
+class JobErrors(Reply):
+    object: Literal["list"] = "list"
+    data: list[LineError]
+
+
+class Progress(Reply):
+    rows_per_second: float | None
+    seconds_left: float | None
+    notice: str | None = Field(description="Why the job is not moving, such as a model with no live worker.")
+
+
+class Provenance(Reply):
+    model: str
+    revision: str
+    dtype: str
+    backend: str
+    template_hash: str | None
+    max_length: int
+    defaults: dict[str, float] = Field(description="The model's own values for sampling fields left unset.")
+
+
+class JobObject(Resource):
+    object: Literal["batch"] = "batch"
+    kind: JobKind
+    model: str | None
+    endpoint: Endpoint
+    status: Status
+    request_counts: RequestCounts
+    progress: Progress
+    usage: JobUsage
+    errors: JobErrors | None
+    input_file_id: str = Field(description="Empty when the rows came inline.")
+    output_file_id: str | None
+    error_file_id: str | None
+    params: dict[str, Any]
+    input_column: str | None
+    template: str | None
+    system: str | None
+    seed: int
+    priority: int
+    dry_run: bool
+    retry_of: str | None
+    webhook_url: str | None
+    metadata: dict[str, str] | None
+    provenance: Provenance | None
+    reward_provenance: Provenance | None
+    completion_window: str = Field(description="`none` when the job never expires.")
+    created_at: int
+    in_progress_at: int | None
+    finalizing_at: int | None
+    cancelling_at: int | None
+    completed_at: int | None
+    failed_at: int | None
+    cancelled_at: int | None
+    expired_at: int | None
+    expires_at: int | None
+
+
+class DeletedJob(Resource):
+    object: Literal["batch.deleted"] = "batch.deleted"
+    deleted: bool = True
+
+
+class RowResponse(Reply):
+    status_code: int
+    request_id: str
+    body: dict[str, Any]
+
+
+class ResultObject(Resource):
+    """Describes the lines that `results.py` writes."""
+
+    index: int
+    custom_id: str | int | None
+    columns: dict[str, Any]
+    response: RowResponse | None
+    error: dict[str, str] | None
+
+
+ResultPage = Page[ResultObject]
+
+
+class ErrorGroup(Reply):
+    """Failed rows whose messages differ only in their numbers. The rest describes the first of them."""
+
+    count: int
+    index: int
+    code: str | None
+    message: str
+
+
+class ThroughputPoint(Reply):
+    time: float
+    rows: int = Field(description="How many rows had a result by then.")
