@@ -29,6 +29,7 @@ class JobSpec:
     template: str | None = None
     system: str | None = None
     batch: bool = False  # made through /v1/batches: a malformed line fails the whole job
+    refused_rows_in_output: bool = False  # the setting as it was, so that an output file never changes
     file_format: FileFormat = "jsonl"
     column_types: str | None = None  # a Parquet input's schema, for its export
 

@@ -1,0 +1,101 @@
+"""Read-only summaries for people and monitors: job lists, progress, errors by cause, workers and backlog."""
+
+import json
+
+from sqlalchemy import func, select
+
+from ..protocol.fleet import WorkerObject
+from ..protocol.jobs import ErrorGroup, ThroughputPoint
+from .columns import NOW
+from .database import Database
+from .jobs import Job
+from .tables import deliveries, delivery_attempts, jobs, results, shards, workers
+
+MAX_ERROR_GROUPS = 20
+THROUGHPUT_POINTS = 120
+
+_LISTED = ~jobs.c.deleted & ~jobs.c.synchronous
+
+
+def list_jobs(database: Database, owner: str, after: str | None, limit: int) -> list[Job]:
+    query = select(jobs).where(jobs.c.owner == owner, _LISTED).order_by(jobs.c.id.desc()).limit(limit)
+    with database.read() as connection:
+        return [Job.of(row) for row in connection.execute(query.where(jobs.c.id < after) if after else query)]
+
+
+def rows_per_second(database: Database, job: Job) -> float | None:
+    """Of a running job, over the later half of its results, which leaves out its wait in the queue."""
+    done = job.completed + job.failed
+    if not done or job.planned_at is None or job.dry_run:
+        return None
+    if job.ended_at is not None:
+        return done / max(job.ended_at - job.planned_at, 1e-3)
+    halfway = select(NOW - results.c.created_at).where(
+        results.c.job == job.number, results.c.seq == (done + 1) // 2
+    )
+    with database.read() as connection:
+        seconds = connection.scalar(halfway)
+    # Results come in bursts, so a shorter span would say little.
+    return done / 2 / seconds if seconds and seconds > 1 else None
+
+
+def throughput(database: Database, job: Job) -> list[ThroughputPoint]:
+    done = job.completed + job.failed
+    if job.planned_at is None or job.dry_run:
+        return []
+    sampled = {done * step // THROUGHPUT_POINTS for step in range(1, THROUGHPUT_POINTS + 1)}
+    query = select(results.c.created_at, results.c.seq).where(
+        results.c.job == job.number, results.c.seq.in_(sampled)
+    )
+    rows_by_time = {job.planned_at: 0}
+    with database.read() as connection:
+        for time, rows in connection.execute(query.order_by(results.c.seq)):
+            rows_by_time[max(time, *rows_by_time)] = rows
+    return [ThroughputPoint(time=time, rows=rows) for time, rows in rows_by_time.items()]
+
+
+def error_groups(database: Database, job: Job) -> list[ErrorGroup]:
+    size, first = func.count().label("size"), func.min(results.c.index).label("first")
+    failed = select(size, first).where(results.c.job == job.number, results.c.cause.is_not(None))
+    groups = failed.group_by(results.c.cause).order_by(size.desc(), first).limit(MAX_ERROR_GROUPS)
+    found = []
+    with database.read() as connection:
+        for count, index in connection.execute(groups).all():
+            line = select(results.c.line).where(results.c.job == job.number, results.c.index == index)
+            error = json.loads(connection.execute(line).scalar_one())["response"]["body"]["error"]
+            found.append(ErrorGroup(count=count, index=index, code=error["code"], message=error["message"]))
+    return found
+
+
+def list_workers(database: Database) -> list[WorkerObject]:
+    query = select(workers, (workers.c.expires_at > NOW).label("live")).order_by(
+        workers.c.model, workers.c.id
+    )
+    with database.read() as connection:
+        return [
+            WorkerObject(**{**row._mapping, "created_at": int(row.created_at), "seen_at": int(row.seen_at)})
+            for row in connection.execute(query)
+        ]
+
+
+def backlog_rows(database: Database) -> dict[str, int]:
+    query = select(shards.c.model, func.sum(shards.c.size)).group_by(shards.c.model)
+    with database.read() as connection:
+        return {model: int(size) for model, size in connection.execute(query)}
+
+
+def jobs_by_status(database: Database) -> dict[str, int]:
+    query = select(jobs.c.status, func.count()).where(_LISTED).group_by(jobs.c.status)
+    with database.read() as connection:
+        return {status: count for status, count in connection.execute(query)}
+
+
+def deliveries_by_state(database: Database) -> dict[str, int]:
+    query = select(deliveries.c.state, func.count()).group_by(deliveries.c.state)
+    with database.read() as connection:
+        return {state: count for state, count in connection.execute(query)}
+
+
+def failed_attempts(database: Database) -> int:
+    with database.read() as connection:
+        return connection.execute(select(func.count(delivery_attempts.c.error))).scalar_one()
