@@ -60,7 +60,7 @@ def check_params(endpoint: Endpoint, params: Mapping[str, Any], max_n: int) -> N
 
 
 def with_params(body: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str, Any]:
-    """A row's body, with the job's params for what it lacks. The job's seed is not a row's, so it stays out."""
+    """A row's body, with the job's params for what it lacks. Their seed is the job's, so it stays out."""
     own = {name: value for name, value in body.items() if value is not None}
     left_out = {"seed"} if _LENGTH_SYNONYMS.isdisjoint(own) else {"seed", *_LENGTH_SYNONYMS}
     return {name: value for name, value in params.items() if name not in left_out} | own

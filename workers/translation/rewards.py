@@ -1,0 +1,102 @@
+"""/v1/rewards and /v1/rerank: a classification head's raw logits."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from ...engine.requests import Pooled, Request
+from ...protocol.bodies.fields import Body, as_list
+from ...protocol.bodies.messages import Message
+from ...protocol.bodies.pooling import RerankBody, RewardBody
+from ...protocol.bodies.replies import RankedDocument, Ranking, RewardList
+from ...protocol.errors import RequestError
+from . import conversations, prompts
+from .records import Origin, Prepared, Prompt, Reply, ServedModel, Usage
+
+Speech = str | Sequence[Message]  # a prompt or a response
+
+
+def prepare(model: ServedModel, body: RewardBody, origin: Origin) -> Prepared:
+    if body.input is not None:
+        inputs = [prompts.from_input(model, body, source) for source in as_list(body.input)]
+    elif body.messages is not None:
+        several = [item for item in body.messages if isinstance(item, list)]
+        one = [item for item in body.messages if isinstance(item, Message)]
+        inputs = [_conversation(model, body, messages) for messages in several or [one]]
+    else:
+        assert body.prompt is not None and body.responses
+        inputs = [_exchange(model, body, body.prompt, response) for response in body.responses]
+    return Prepared(_requests(inputs, origin), partial(_reply, model, inputs))
+
+
+def prepare_rerank(model: ServedModel, body: RerankBody, origin: Origin) -> Prepared:
+    if model.info.output_size != 1:
+        message = (
+            f'"{model.name}" has {model.info.output_size} labels, but ranking needs one; use /v1/rewards'
+        )
+        raise RequestError(message, param="model")
+    documents = [document if isinstance(document, str) else document.text for document in body.documents]
+    inputs = [_exchange(model, body, body.query, document) for document in documents]
+    return Prepared(_requests(inputs, origin), partial(_ranking, model, body, documents, inputs))
+
+
+def _requests(inputs: Sequence[Prompt], origin: Origin) -> tuple[Request, ...]:
+    return tuple(
+        Request(prompt.token_ids, token_type_ids=prompt.token_type_ids, scope=origin.scope)
+        for prompt in inputs
+    )
+
+
+def _conversation(model: ServedModel, body: Body, messages: Sequence[Message]) -> Prompt:
+    turns = conversations.turns(messages, conversations.chat_template(model))
+    _, token_ids = model.tokenizer.encode_chat(
+        turns, add_generation_prompt=False, add_special_tokens=bool(body.add_special_tokens)
+    )
+    return prompts.from_ids(model, body, token_ids)
+
+
+def _exchange(model: ServedModel, body: Body, prompt: Speech, response: Speech) -> Prompt:
+    asked, answered = _as_messages(prompt, "user"), _as_messages(response, "assistant")
+    # Preference data often repeats the prompt at the start of each response, at times behind a system message.
+    start = next((at for at in (0, 1) if answered[at : at + len(asked)] == asked), None)
+    if start is not None and (start == 0 or answered[0].role == "system") and answered[start + len(asked) :]:
+        asked, answered = answered[: start + len(asked)], answered[start + len(asked) :]
+    if model.tokenizer.chat_template is not None:
+        return _conversation(model, body, asked + answered)
+    first, second = ("\n\n".join(message.text for message in side) for side in (asked, answered))
+    return prompts.from_text(model, body, first, second)
+
+
+def _as_messages(speech: Speech, role: str) -> list[Message]:
+    return (
+        [Message.model_validate({"role": role, "content": speech})] if isinstance(speech, str) else [*speech]
+    )
+
+
+def _reply(model: ServedModel, inputs: Sequence[Prompt], results: Sequence[Pooled]) -> Reply:
+    usage = Usage.of(inputs, results)
+    reply: RewardList = {"object": "list", "model": model.name, "data": [], "usage": usage.of_input()}
+    for index, (prompt, result) in enumerate(zip(inputs, results, strict=True)):
+        logits = result.values.tolist()
+        score = logits[0] if len(logits) == 1 else None
+        reply["data"].append({"index": index, "score": score, "logits": logits, **prompt.truncation})
+    return Reply(dict(reply), usage)
+
+
+def _ranking(
+    model: ServedModel,
+    body: RerankBody,
+    documents: Sequence[str],
+    inputs: Sequence[Prompt],
+    results: Sequence[Pooled],
+) -> Reply:
+    ranked: list[RankedDocument] = [
+        {"index": index, "relevance_score": float(result.values[0]), **prompt.truncation}
+        for index, (prompt, result) in enumerate(zip(inputs, results, strict=True))
+    ]
+    ranked = sorted(ranked, key=lambda entry: -entry["relevance_score"])[: body.top_n]
+    if body.return_documents:
+        for entry in ranked:
+            entry["document"] = {"text": documents[entry["index"]]}
+    usage = Usage.of(inputs, results)
+    reply: Ranking = {"model": model.name, "results": ranked, "usage": usage.of_input()}
+    return Reply(dict(reply), usage)
