@@ -163,7 +163,7 @@ shards = Table(
     "shards",
     metadata,
     Column("id", Serial, primary_key=True),
-    _required("job", BigInteger, _belongs_to("jobs.number"), index=True),
+    _required("job", BigInteger, _belongs_to("jobs.number")),
     _required("model", Escaped),
     _required("scoring", Boolean),  # best-of-n's second stage
     _required("indices", Json),  # its rows that are still to do; the shard goes with the last
@@ -173,6 +173,7 @@ shards = Table(
     Column("lease_token", Escaped),
     _required("lease_expires_at", Double, default=0),
     Index(None, "model", "rank", "turn", "id"),
+    Index(None, "job", "scoring", "turn"),
     sqlite_autoincrement=True,
 )
 

@@ -194,7 +194,7 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id", name="pk_shards"),
         sqlite_autoincrement=True,
     )
-    op.create_index("ix_shards_job", "shards", ["job"])
+    op.create_index("ix_shards_job_scoring_turn", "shards", ["job", "scoring", "turn"])
     op.create_index("ix_shards_model_rank_turn_id", "shards", ["model", "rank", "turn", "id"])
     op.create_table(
         "tokenizer_files",

@@ -1,0 +1,51 @@
+"""Workers' heartbeats."""
+
+import os
+import socket
+from dataclasses import asdict, dataclass
+
+from sqlalchemy import delete, func, select, update
+
+from ..engine.requests import Stats
+from .columns import NOW
+from .database import Database, insert_new
+from .tables import models, workers
+
+# A column for a query on `models`.
+LIVE_WORKERS = (
+    select(func.count())
+    .where(workers.c.model == models.c.name, workers.c.expires_at > NOW)
+    .label("live_workers")
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Worker:
+    id: str
+    model: str
+    fingerprint: str
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerStats(Stats):
+    tokens_per_second: float = 0  # prompt and generated, since the heartbeat before
+    lease_losses: int = 0
+    engine_restarts: int = 0
+
+
+def beat(database: Database, worker: Worker, stats: WorkerStats, live_seconds: float) -> bool:
+    """False if the worker's model has been replaced or removed since it started."""
+    current = select(models.c.fingerprint).where(models.c.name == worker.model).with_for_update(read=True)
+    values = {"seen_at": NOW, "expires_at": NOW + live_seconds, "stats": asdict(stats)}
+    with database.write() as connection:
+        if connection.scalar(current) != worker.fingerprint:
+            return False
+        if not connection.execute(update(workers).where(workers.c.id == worker.id).values(values)).rowcount:
+            place = {"id": worker.id, "model": worker.model, "host": socket.gethostname(), "pid": os.getpid()}
+            connection.execute(insert_new(connection, workers).values(place | values))
+    return True
+
+
+def leave(database: Database, worker: Worker) -> None:
+    with database.write() as connection:
+        connection.execute(delete(workers).where(workers.c.id == worker.id))

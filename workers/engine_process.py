@@ -1,0 +1,183 @@
+"""The engine in a process of its own, where nothing competes for the interpreter and a crash harms no lease."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
+from typing import Any, NoReturn, Protocol
+
+from ..engine.model_info import EngineOptions, ModelError, ModelInfo
+from ..engine.requests import Request, Result, Stats
+from ..settings import Settings
+from . import logs
+
+REPORT_SECONDS = 0.25  # a working engine is heard from this often, or after each step if they take longer
+
+
+class Engine(Protocol):
+    @property
+    def info(self) -> ModelInfo: ...
+    @property
+    def pending(self) -> int: ...
+    def tokenizer_files(self) -> dict[str, bytes]: ...
+    def add(self, key: int, request: Request, urgent: bool = False) -> None: ...
+    def abort(self, key: int) -> None: ...
+    def step(self) -> list[tuple[int, Result]]: ...
+    def stats(self) -> Stats: ...
+
+
+Loader = Callable[[EngineOptions], Engine]  # must survive pickling
+
+
+def load_engine(options: EngineOptions) -> Engine:
+    from ..engine.engine import Engine  # torch belongs in the engine's process alone
+
+    return Engine.load(options)
+
+
+class EngineLost(Exception):
+    """The engine's process died or hung, and its requests with it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    info: ModelInfo
+    tokenizer_files: dict[str, bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class _Orders:
+    add: Sequence[tuple[int, Request, bool]]  # key, request, urgent
+    abort: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class _Report:
+    stats: Stats
+    results: Sequence[tuple[int, Result]] = ()
+    loaded: Loaded | None = None
+
+
+class _Pipe:
+    """Sends from a thread, so neither end ever waits for the other to read."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._sender = ThreadPoolExecutor(1, "pipe")
+
+    def send(self, message: object) -> None:
+        self._sender.submit(self._connection.send_bytes, pickle.dumps(message))
+
+    def receive(self, wait_seconds: float | None) -> list[Any]:
+        """Every message that has come. EOFError or OSError once the other end is gone."""
+        messages = []
+        while self._connection.poll(0 if messages else wait_seconds):
+            try:
+                messages.append(self._connection.recv())
+            except (EOFError, OSError):
+                if not messages:
+                    raise
+                break
+        return messages
+
+    def close(self) -> None:
+        self._sender.shutdown()
+        self._connection.close()
+
+
+class EngineProcess:
+    """The worker's handle on one run of the engine. It starts loading at once."""
+
+    def __init__(self, settings: Settings, options: EngineOptions, load: Loader) -> None:
+        self.loaded: Loaded | None = None
+        self.stats = Stats()
+        self._hang_seconds = settings.hang_seconds
+        self._owed: set[int] = set()
+        self._heard_at = time.monotonic()
+        context = multiprocessing.get_context("spawn")  # CUDA does not survive a fork
+        ours, theirs = context.Pipe()
+        self._process = context.Process(target=_main, args=(theirs, settings, options, load), name="engine")
+        self._process.start()
+        theirs.close()
+        self._pipe = _Pipe(ours)
+
+    def send(self, add: Sequence[tuple[int, Request, bool]] = (), abort: Sequence[int] = ()) -> None:
+        if not self._owed:
+            self._heard_at = time.monotonic()
+        self._owed.update(key for key, _, _ in add)
+        self._owed.difference_update(abort)
+        self._pipe.send(_Orders(add, abort))
+
+    def receive(self, wait_seconds: float) -> list[tuple[int, Result]]:
+        """The results that are ready. Raises EngineLost, or ModelError if the model would not load."""
+        try:
+            reports = self._pipe.receive(wait_seconds)
+        except (EOFError, OSError):
+            self._process.join(1)
+            raise EngineLost(f"ended with code {self._process.exitcode}") from None
+        results = []
+        for report in reports:
+            if isinstance(report, ModelError):
+                raise report
+            self._heard_at, self.stats, self.loaded = (
+                time.monotonic(),
+                report.stats,
+                self.loaded or report.loaded,
+            )
+            results += [(key, result) for key, result in report.results if key in self._owed]
+            self._owed.difference_update(key for key, _ in report.results)
+        if self._owed and time.monotonic() - self._heard_at > self._hang_seconds:
+            raise EngineLost(f"made no step for {self._hang_seconds:g} seconds")
+        return results
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.join()
+        self._pipe.close()
+
+
+def _main(connection: Connection, settings: Settings, options: EngineOptions, load: Loader) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):  # sent to a whole group, these are for the worker
+        signal.signal(number, signal.SIG_IGN)
+    threading.Thread(target=_die_with_worker, daemon=True).start()
+    logs.configure(settings)
+    pipe = _Pipe(connection)
+    try:
+        engine = load(options)
+    except ModelError as error:
+        pipe.send(ModelError(str(error)))
+        pipe.close()
+        return
+    pipe.send(_Report(engine.stats(), loaded=Loaded(engine.info, engine.tokenizer_files())))
+    _serve(engine, pipe)
+
+
+def _serve(engine: Engine, pipe: _Pipe) -> NoReturn:
+    reported_at = 0.0
+    while True:
+        try:
+            received = pipe.receive(0 if engine.pending else None)
+        except (EOFError, OSError):
+            os._exit(0)
+        for orders in received:
+            for key in orders.abort:
+                engine.abort(key)
+            for key, request, urgent in orders.add:
+                engine.add(key, request, urgent)
+        results = engine.step() if engine.pending else []
+        if results or not engine.pending or time.monotonic() - reported_at > REPORT_SECONDS:
+            pipe.send(_Report(engine.stats(), results))
+            reported_at = time.monotonic()
+
+
+def _die_with_worker() -> None:
+    worker = multiprocessing.parent_process()
+    assert worker is not None
+    worker.join()
+    os._exit(0)

@@ -1,0 +1,78 @@
+"""Sends the outbox's events, signed as Standard Webhooks."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Any
+
+import httpx2
+from standardwebhooks import Webhook
+
+from ..protocol.errors import RequestError
+from ..settings import Settings
+from ..store import deliveries
+from ..store.database import Database
+from ..store.deliveries import Attempt, Receiver
+from .addresses import check_url, resolve
+
+log = logging.getLogger(__name__)
+
+
+def send_due(settings: Settings, database: Database, receiver: Receiver) -> None:
+    lease_seconds = settings.webhook_timeout_seconds + settings.lease_seconds
+    while delivery := deliveries.claim(database, receiver, lease_seconds):
+        secrets = delivery.secrets or [
+            settings.webhook_secret or deliveries.owner_secret(database, receiver.owner)
+        ]
+        attempt = asyncio.run(send(settings, receiver.url, delivery.event, secrets))
+        deliveries.record(database, delivery, attempt, settings.webhook_retry_seconds)
+        fields = {"job": delivery.job_id, "delivery": delivery.id, "attempt": delivery.attempts}
+        if attempt.error:
+            log.warning("webhook failed", extra=fields | {"error": attempt.error})
+        else:
+            log.info("webhook delivered", extra=fields)
+
+
+async def send(settings: Settings, url: str, event: Mapping[str, Any], secrets: Sequence[str]) -> Attempt:
+    """One try, within the timeout however slowly the receiver answers."""
+    body, now = json.dumps(event), datetime.now(UTC)
+    headers = {
+        "content-type": "application/json",
+        "user-agent": "batchyard",
+        "webhook-id": event["id"],
+        "webhook-timestamp": str(int(now.timestamp())),
+        "webhook-signature": " ".join(Webhook(secret).sign(event["id"], now, body) for secret in secrets),
+    }
+    try:
+        async with asyncio.timeout(settings.webhook_timeout_seconds):
+            target = check_url(url, settings.webhook_allow)
+            *others, last = await asyncio.to_thread(resolve, target, settings.webhook_allow)
+            for address in others:
+                with suppress(httpx2.ConnectError):
+                    return await _post(target, address, headers, body)
+            return await _post(target, last, headers, body)
+    except TimeoutError:
+        return Attempt(None, f"no answer within {settings.webhook_timeout_seconds:g} seconds")
+    except RequestError as error:
+        return Attempt(None, error.message)
+    except (httpx2.HTTPError, OSError) as error:
+        return Attempt(None, f"{type(error).__name__}: {error}"[:300])
+
+
+async def _post(url: httpx2.URL, address: str, headers: Mapping[str, str], body: str) -> Attempt:
+    """Connects to the address that was checked, through no proxy, follows no redirect and reads no body."""
+    async with (
+        httpx2.AsyncClient(trust_env=False, timeout=None) as client,
+        client.stream(
+            "POST",
+            url.copy_with(host=address),
+            headers={**headers, "host": url.netloc.decode()},
+            content=body,
+            extensions={"sni_hostname": url.raw_host.decode()},
+        ) as response,
+    ):
+        status = response.status_code
+        return Attempt(status, None if response.is_success else f"the receiver answered {status}")
