@@ -23,7 +23,7 @@ def page() -> FileResponse:
     return asset("index.html")
 
 
-@router.get("/static/{name}")
+@router.get("/dashboard/{name}")
 def asset(name: str) -> FileResponse:
     if name not in FILES:
         raise HTTPException(404, "The dashboard has no such file.")

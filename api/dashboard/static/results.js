@@ -1,0 +1,87 @@
+// A job's results as they arrive: each prompt beside its answer, and a histogram of them all.
+
+import { get } from "./api.js";
+import { histogram } from "./charts.js";
+import { card, empty, html, table } from "./dom.js";
+import { count, plural } from "./format.js";
+
+const PAGE_SIZE = 200;
+const SAMPLE_ROWS = 1000; // a browser cannot follow a million rows, so it reads only the first and the latest
+const SHOWN_ROWS = 10;
+const MAX_CHARACTERS = 4000;
+
+// Follows a job's results, one page for each call of `readMore`.
+export function resultFeed(id) {
+  const values = [];
+  let [sampled, after, latest, latestDone] = [0, undefined, [], 0];
+
+  async function readMore(job, done) {
+    const path = `jobs/${id}/results`;
+    if (done > latestDone) {
+      latest = (await get(path, { order: "desc", limit: SHOWN_ROWS, include_input: true })).data;
+      latestDone = done;
+    }
+    if (sampled >= Math.min(done, SAMPLE_ROWS)) return;
+    const page = await get(path, { after, limit: PAGE_SIZE });
+    values.push(...page.data.filter(succeeded).flatMap((result) => measures(job, result.response.body)));
+    [sampled, after] = [sampled + page.data.length, page.last_id];
+  }
+
+  function histogramCard(job) {
+    const title = { generation: "Answer length, in tokens", embedding: "Input length, in tokens" }[job.kind] ?? "Reward scores";
+    const note = sampled > 0 && `${sampled < latestDone ? "first " : ""}${plural(sampled, "row")}`;
+    return card(title, note, values.length ? histogram(title, values) : empty("No answers yet."));
+  }
+
+  function tableCard() {
+    const cells = (result) => [count(result.index), text(prompt(result)), answer(result)];
+    const note = latestDone > SHOWN_ROWS && `latest ${SHOWN_ROWS} of ${count(latestDone)}`;
+    return card("Results", note, latest.length ? table("results", ["Row", "Input", "Answer"], latest.map(cells)) : empty("No results yet."));
+  }
+
+  return { readMore, histogramCard, tableCard };
+}
+
+const succeeded = (result) => result.response?.status_code === 200;
+
+const scores = (body) => (body.choices ?? body.data ?? body.results).map((item) => item.score ?? item.relevance_score);
+
+function measures(job, body) {
+  if (job.kind === "embedding") return body.usage.prompt_tokens;
+  if (job.kind === "generation") return Math.round((body.usage.completion_tokens ?? body.usage.output_tokens) / (body.choices?.length ?? 1));
+  return scores(body).filter((score) => score != null);
+}
+
+const text = (value, style = "text") =>
+  html(`div.${style}`, value.length > MAX_CHARACTERS ? `${value.slice(0, MAX_CHARACTERS)}…` : value);
+
+// Text, a list of texts, a message or a conversation, as plain lines.
+function plain(value) {
+  if (value == null || typeof value === "string") return value ?? "";
+  if (!Array.isArray(value)) return plain(value.content ?? value.text ?? JSON.stringify(value));
+  if (value.every((item) => typeof item === "number")) return value.join(" ");
+  return value.map((item) => (item?.role && value.length > 1 ? `${item.role}: ` : "") + plain(item)).join("\n");
+}
+
+function prompt({ input, columns }) {
+  return plain(input?.messages ?? input?.prompt ?? input?.input ?? input?.query ?? columns);
+}
+
+function answer(result) {
+  const body = result.response?.body;
+  if (!succeeded(result)) return html("span.bad", (body ?? result).error.message);
+  if (body.output) return text(plain(body.output));
+  const candidates = result.input?.responses ?? result.input?.documents ?? [];
+  return (body.choices ?? body.data ?? body.results).map((item) => {
+    if (item.embedding) return html("div", html("code.muted", vector(item.embedding)));
+    const score = item.score ?? item.relevance_score;
+    const label = score == null ? item.logits?.map(decimal).join(", ") : decimal(score);
+    const said = item.message?.tool_calls ?? item.message?.content ?? item.text ?? candidates[item.index];
+    return html("div.answer", label && html("code.score", label), text(plain(said)));
+  });
+}
+
+const decimal = (value) => value.toFixed(3);
+
+const vector = (values) =>
+  Array.isArray(values) ? `[${values.slice(0, 4).map(decimal).join(", ")}, …] ${plural(values.length, "dimension")}` : "a vector, in base64";

@@ -1,0 +1,60 @@
+"""A look at a file's first rows, which finds the commonest mistakes before an upload or a model's load."""
+
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from ..protocol.lines import BLOCK_BYTES, FileError, Row, read_rows
+from ..protocol.rows import parse_row
+from ..protocol.spec import ENDPOINTS, JobSpec, format_of
+from ..settings import Settings
+from .output import Output
+from .terminal import CommandError
+
+SAMPLE_ROWS = 1000
+VERIFIED_ROWS = 32
+
+
+def check(file: Path, request: dict[str, Any], output: Output, settings: Settings) -> None:
+    if not file.is_file():
+        raise CommandError(f"{file} is not a regular file. Save the rows in one first.")
+    if output.path and output.path.exists() and output.path.samefile(file):
+        raise CommandError(f"The results would overwrite the input, {file}. Give --output another name.")
+    if output.pairs and request["kind"] != "best_of_n":
+        raise CommandError("--pairs needs --kind best_of_n.")
+    _check_columns(file, _first_rows(file, SAMPLE_ROWS, settings), request, settings)
+
+
+def _check_columns(file: Path, rows: list[Row], request: dict[str, Any], settings: Settings) -> None:
+    """Refuses rows that all lack their input, whatever kind the model turns out to be."""
+    columns = {name: request[name] for name in ("input_column", "template")}
+    errors = [
+        parse_row(row, JobSpec(kind, request["model"], endpoint, **columns), settings).error
+        for kind in ([request["kind"]] if request["kind"] else ENDPOINTS)
+        for endpoint in ([request["endpoint"]] if request["endpoint"] else ENDPOINTS[kind][:1])
+        for row in rows
+    ]
+    if errors[0] and all(error and error.code == "missing_column" for error in errors):
+        raise CommandError(f"{file}: {errors[0].message}")
+
+
+def first_inputs(file: Path, input_column: str | None, settings: Settings) -> list[Any]:
+    """The texts or conversations that `verify` compares on."""
+    spec = JobSpec("generation", "any", "/v1/completions", input_column=input_column)
+    inputs = []
+    for row in _first_rows(file, VERIFIED_ROWS, settings):
+        parsed = parse_row(row, spec, settings)
+        if parsed.error:
+            raise CommandError(f"{file}, line {row.line}: {parsed.error.message}")
+        inputs.append(parsed.body.get("messages") or parsed.body.get("prompt"))
+    return inputs
+
+
+def _first_rows(file: Path, count: int, settings: Settings) -> list[Row]:
+    try:
+        with file.open("rb") as data:
+            chunks = iter(partial(data.read, BLOCK_BYTES), b"")
+            return list(islice(read_rows(chunks, settings, format_of(file.name)), count))
+    except FileError as error:
+        raise CommandError(f"{file}: {error.message}") from None

@@ -1,0 +1,112 @@
+"""Starts each part of the service. Imports come late, so that a process loads only its own part."""
+
+import errno
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ..engine.model_info import EngineOptions
+from ..protocol.errors import RequestError
+from ..settings import Settings
+from .supervisor import Supervisor
+from .terminal import CommandError, say
+
+if TYPE_CHECKING:
+    from ..store.database import Database
+
+
+@contextmanager
+def open_database(settings: Settings, *, migrate: bool = False) -> Iterator["Database"]:
+    """The embedded database migrates itself. A shared one waits until its operator says so."""
+    from sqlalchemy.exc import ArgumentError
+
+    from ..store import schema
+    from ..store.database import UNAVAILABLE, Database
+
+    try:
+        with closing(Database(settings)) as database:
+            (schema.migrate if migrate or database.embedded else schema.check)(database)
+            yield database
+    except ArgumentError:
+        raise CommandError("The database URL should look like postgresql://USER@HOST/NAME.") from None
+    except UNAVAILABLE as error:
+        cause = str(getattr(error, "orig", error)).splitlines()[0]
+        raise CommandError(f"Cannot use the database: {cause}") from None
+    except (schema.SchemaError, RequestError) as error:
+        raise CommandError(error) from None
+
+
+def check_database(settings: Settings) -> None:
+    with open_database(settings):
+        pass
+
+
+def listen(settings: Settings) -> socket.socket:
+    from ..api.server import check_exposure
+
+    with open_database(settings):
+        check_exposure(settings)
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise CommandError(f"Port {settings.port} is in use. Choose another with --port.") from None
+        raise CommandError(
+            f"Cannot listen on {settings.host}, port {settings.port}: {error.strerror}"
+        ) from None
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def api(settings: Settings, listener: socket.socket) -> None:
+    from ..api.server import serve
+
+    _configure_logs(settings)
+    serve(settings, listener)
+
+
+def coordinator(settings: Settings) -> None:
+    from ..workers.coordinator import run_coordinator
+
+    _configure_logs(settings)
+    run_coordinator(settings)
+
+
+def worker(settings: Settings, name: str, options: EngineOptions) -> None:
+    from ..workers.worker import run_worker
+
+    _configure_logs(settings)
+    run_worker(settings, name, options)
+
+
+def _configure_logs(settings: Settings) -> None:
+    from ..workers import logs
+
+    logs.configure(settings)
+
+
+@contextmanager
+def embedded_stack(
+    settings: Settings, listener: socket.socket, models: Mapping[str, EngineOptions]
+) -> Iterator[Supervisor]:
+    """Every part under one supervisor, once each model has a live worker."""
+    from ..store import models as registry
+
+    parts = {"API": partial(api, settings, listener), "coordinator": partial(coordinator, settings)}
+    for name, options in models.items():
+        share = replace(options, memory_fraction=options.memory_fraction / len(models))
+        parts[f"worker for {name}"] = partial(worker, settings, name, share)
+
+    say(f"Loading {', '.join(models)} ...")
+    with Supervisor(parts) as supervisor:
+        with open_database(settings) as database:
+            while models.keys() - {model.name for model in registry.list_all(database) if model.live_workers}:
+                supervisor.sleep()
+        yield supervisor

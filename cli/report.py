@@ -1,0 +1,102 @@
+"""Tells how a job went."""
+
+import csv
+import json
+from contextlib import closing
+from itertools import islice
+
+from ..protocol.jobs import JobObject
+from ..protocol.states import Status
+from .client import Client
+from .output import Output
+from .progress import describe, done
+from .terminal import err, local_time, print_table, say
+
+MAX_REASONS = 5
+PREVIEW_ROWS = 8
+PREVIEW_COLUMNS = 4
+PREVIEW_BYTES = 100_000
+PREVIEW_CELL_CHARACTERS = 160
+BOOKKEEPING = {"index", "custom_id", "choice", "finish_reason"}
+
+
+def succeeded(job: JobObject) -> bool:
+    return job.status is Status.COMPLETED and not job.request_counts.failed and not job.errors
+
+
+def finish(client: Client, job: JobObject, output: Output | None) -> None:
+    """Saves an ended job's results, shows the first of them, and sums the job up."""
+    if output and job.status is not Status.FAILED and not job.dry_run:
+        output.write(client.export(job.id, output))
+        if output.path:
+            if job.request_counts.completed:
+                preview(client, job)
+            say(f"Wrote {output.path}.")
+    say(summary(job), "green" if succeeded(job) else "red")
+    print_reasons(client, job)
+
+
+def summary(job: JobObject) -> str:
+    counts, usage = job.request_counts, job.usage
+    if job.status is Status.FAILED:
+        return "The input was refused, and no row ran."
+    if job.dry_run:
+        return f"Dry run: {counts.total:,} rows, {counts.failed:,} bad, {usage.input_tokens:,} input tokens."
+    text = f"{counts.completed:,} of {counts.total:,} rows succeeded"
+    if counts.failed:
+        text += f", {counts.failed:,} failed"
+    if done(job) < counts.total:
+        text += f", and the job was {job.status} before the rest ran"
+    return f"{text}. {usage.input_tokens:,} tokens in, {usage.output_tokens:,} out."
+
+
+def print_reasons(client: Client, job: JobObject) -> None:
+    if job.errors:
+        reasons = [error.message for error in job.errors.data]
+    elif job.request_counts.failed:
+        reasons = [f"{group.count:,} like {group.message}" for group in client.errors(job.id)]
+    else:
+        return
+    shown = len(reasons) if job.dry_run else MAX_REASONS
+    for reason in reasons[:shown]:
+        say(f"- {reason}")
+    if reasons[shown:]:
+        say(f"- and {len(reasons[shown:]):,} more")
+
+
+def preview(client: Client, job: JobObject) -> None:
+    start = b""
+    with closing(client.export(job.id, Output(None, "csv", pairs=False))) as chunks:
+        while len(start) < PREVIEW_BYTES and (chunk := next(chunks, b"")):
+            start += chunk
+    lines = start[:PREVIEW_BYTES].decode("utf-8-sig", errors="replace").splitlines(keepends=True)
+    rows = list(islice(csv.DictReader(lines, restval=""), PREVIEW_ROWS))
+    filled = [
+        name
+        for name in (rows[0] if rows else ())
+        if name not in BOOKKEEPING and any(row[name] for row in rows)
+    ]
+    names = filled[-PREVIEW_COLUMNS:]  # the answer comes last
+    cells = ([_cut(row[name]) for name in names] for row in rows)
+    print_table(names, cells, err)
+
+
+def _cut(text: str) -> str:
+    return text if len(text) <= PREVIEW_CELL_CHARACTERS else text[:PREVIEW_CELL_CHARACTERS] + "..."
+
+
+def show(client: Client, job: JobObject) -> None:
+    facts = {
+        "status": job.status,
+        "kind": job.kind,
+        "model": job.model,
+        "loaded as": (made := job.provenance) and f"{made.revision}, {made.dtype}, {made.backend} back end",
+        "progress": describe(job),
+        "tokens": f"{job.usage.input_tokens:,} in, {job.usage.output_tokens:,} out",
+        "params": job.params and json.dumps(job.params),
+        "seed": str(job.seed),
+        "created": local_time(job.created_at),
+        "retry of": job.retry_of,
+    }
+    print_table(["job", job.id], [fact for fact in facts.items() if fact[1]])
+    print_reasons(client, job)

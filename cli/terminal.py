@@ -1,0 +1,51 @@
+"""What commands print. Data goes to standard output, and everything for people to standard error."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+# Without markup or emoji codes, users' and models' text is printed as it is.
+out = Console(markup=False, emoji=False, highlight=False)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+MISTAKE_EXIT_CODE = 2
+
+
+class CommandError(Exception):
+    """The command cannot do what was asked. The message names the cause and the remedy."""
+
+
+def one_line(text: object) -> str:
+    """Text with no line breaks, and no control characters for the terminal to obey."""
+    return " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
+
+
+def say(message: str, style: str | None = None) -> None:
+    err.print(one_line(message), style=style, soft_wrap=True)
+
+
+def complain(mistake: object) -> None:
+    say(f"Error: {mistake}", "red")
+
+
+def print_json(value: object) -> None:
+    sys.stdout.write(json.dumps(value, default=str) + "\n")
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], console: Console = out) -> None:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    for header in headers:
+        # Ids and names are for copying, so they stay whole.
+        table.add_column(one_line(header), overflow="fold", no_wrap=header in ("id", "name"))
+    for row in rows:
+        table.add_row(*("" if cell is None else one_line(cell) for cell in row))
+    console.print(table)
+
+
+def local_time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds):%Y-%m-%d %H:%M}"
