@@ -37,3 +37,7 @@ class Backlog(Reply):
 
 class WorkerList(WholeList[WorkerObject]):
     backlog: list[Backlog]
+
+
+class Health(Reply):
+    status: Literal["ok"] = "ok"

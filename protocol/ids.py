@@ -6,3 +6,7 @@ import time
 
 def new_id(prefix: str) -> str:
     return f"{prefix}{time.time_ns():016x}{secrets.token_hex(8)}"
+
+
+def created_at(identifier: str) -> int:
+    return int(identifier[-32:-16], 16) // 10**9

@@ -4,15 +4,17 @@ import codecs
 import gzip
 import io
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from .limits import Limits, past_limit
 from .spec import FileFormat
 
 GZIP_MAGIC = b"\x1f\x8b"
 BLOCK_BYTES = 1 << 20
+
+Content = TypeVar("Content")
 
 
 class FileError(Exception):
@@ -30,6 +32,12 @@ class Row:
     index: int  # place among the rows, from 0
     line: int  # place in the file, from 1; blank lines count
     data: bytes  # one line that should be a JSON object
+
+
+def format_of(filename: str) -> FileFormat:
+    """Clients name JSONL files anything, so it is what every other name means."""
+    formats: dict[str, FileFormat] = {"csv": "csv", "tsv": "tsv", "parquet": "parquet"}
+    return formats.get(filename.lower().removesuffix(".gz").rpartition(".")[2], "jsonl")
 
 
 def read_rows(chunks: Iterable[bytes], limits: Limits, file_format: FileFormat = "jsonl") -> Iterator[Row]:
@@ -68,19 +76,29 @@ def _numbered_lines(
 
 
 def _read_jsonl(stream: IO[bytes], limits: Limits) -> Iterator[tuple[int, bytes]]:
-    blank = 0
+    for place, (line, data) in enumerate(without_blanks(_stripped_lines(stream, limits), bool, limits)):
+        if place == 0 and data in (b"[", b"{", b"[{"):
+            message = "the file is JSON spread over many lines, but JSONL has one whole object on each line"
+            raise FileError(f"line {line}: {message}; `jq -c '.[]'` converts an array", "not_jsonl", line)
+        yield line, data
+
+
+def _stripped_lines(stream: IO[bytes], limits: Limits) -> Iterator[tuple[int, bytes]]:
     longest = limits.max_line_bytes + len(codecs.BOM_UTF8 + b"\r\n")
     for line, raw in enumerate(iter(lambda: stream.readline(longest + 1), b""), 1):
         if len(raw) > longest:
             raise line_too_long(line, limits)
-        # Joined files keep their byte order marks, so one may begin any line.
-        if data := raw.removeprefix(codecs.BOM_UTF8).strip():
-            if line == blank + 1 and data in (b"[", b"{", b"[{"):
-                message = "the file is JSON spread over many lines; JSONL has one whole object on each line"
-                raise FileError(
-                    f"line {line}: {message} (`jq -c '.[]'` converts an array)", "not_jsonl", line
-                )
-            yield line, data
+        yield line, raw.removeprefix(codecs.BOM_UTF8).strip()  # joined files keep a mark on any line
+
+
+def without_blanks(
+    lines: Iterable[tuple[int, Content]], has_content: Callable[[Content], bool], limits: Limits
+) -> Iterator[tuple[int, Content]]:
+    """Blank lines are not rows, but they are limited as well: a small gzip file can hold billions."""
+    blank = 0
+    for line, content in lines:
+        if has_content(content):
+            yield line, content
         elif (blank := blank + 1) > limits.max_rows:
             message = past_limit("the file has too many blank lines", "max_rows", limits.max_rows)
             raise FileError(message, "too_many_rows", line)

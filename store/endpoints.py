@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import ColumnElement, Executable, delete, exists, func, insert, select, update
+from sqlalchemy import ColumnElement, Executable, delete, func, insert, select, update
 
 from ..protocol.errors import RequestError
 from ..protocol.ids import new_id
@@ -18,7 +18,7 @@ from ..protocol.webhooks import (
 from .columns import NOW
 from .database import Database
 from .deliveries import new_secret
-from .tables import deliveries, delivery_attempts, endpoints, jobs
+from .tables import deliveries, delivery_attempts, endpoints
 
 MAX_ENDPOINTS = 100  # for one owner: each adds a row to the transaction that ends a job
 OLD_SECRET_SECONDS = 86_400
@@ -83,7 +83,6 @@ def delivery_log(
     """Newest first. `equal` narrows the log by the columns that it names."""
     query = select(deliveries).where(
         deliveries.c.owner == owner,
-        ~exists().where(jobs.c.id == deliveries.c.job_id, jobs.c.deleted),
         *(deliveries.c[name] == value for name, value in equal.items() if value is not None),
         *([deliveries.c.id < after] if after else []),
     )

@@ -147,7 +147,7 @@ def add_views(connection: Connection, job: "Job") -> tuple[str | None, str | Non
     expires_at = NOW + job.output_expires_seconds if job.output_expires_seconds else None
 
     def add(name: str, rows: int) -> str | None:
-        if not rows or job.dry_run or job.synchronous:
+        if not rows:
             return None
         view = {"filename": f"{job.id}_{name}.jsonl", "purpose": "batch_output", "expires_at": expires_at}
         file_id = new_id("file-")
@@ -192,5 +192,4 @@ def _visible_to(owner: str) -> ColumnElement[bool]:
         files.c.ready,
         ~files.c.deleted,
         or_(files.c.expires_at.is_(None), files.c.expires_at > NOW),
-        ~exists().where(jobs.c.id == files.c.job_id, jobs.c.deleted),
     )

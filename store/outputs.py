@@ -23,8 +23,8 @@ class Output(NamedTuple):
     line: bytes | None  # None for a row that was never finished
 
 
-def after_cursor(database: Database, job: Job, after: str | None, limit: int) -> list[Output]:
-    """Up to `limit` results, or fewer if they are large."""
+def after_cursor(database: Database, job: Job, after: str | None, limit: int) -> tuple[list[Output], bool]:
+    """Up to `limit` results, or fewer if they are large, and whether more are ready."""
     query = _outputs().join_from(results, rows, _ROW_OF_RESULT).where(results.c.job == job.number)
     start = _seq_of(database, job, after) if after else 0
     found: list[Output] = []
@@ -33,7 +33,7 @@ def after_cursor(database: Database, job: Job, after: str | None, limit: int) ->
         found += map(_output, page)
         if (size := size + _size(page)) > 8 * PAGE_BYTES:
             break
-    return found
+    return found, start + len(found) < job.completed + job.failed
 
 
 def finished_lines(database: Database, job: Job, failed: bool | None = None) -> Iterator[bytes]:

@@ -87,13 +87,13 @@ def backlog_rows(database: Database) -> dict[str, int]:
 def jobs_by_status(database: Database) -> dict[str, int]:
     query = select(jobs.c.status, func.count()).where(_LISTED).group_by(jobs.c.status)
     with database.read() as connection:
-        return {status: count for status, count in connection.execute(query)}
+        return dict(connection.execute(query).all())
 
 
 def deliveries_by_state(database: Database) -> dict[str, int]:
     query = select(deliveries.c.state, func.count()).group_by(deliveries.c.state)
     with database.read() as connection:
-        return {state: count for state, count in connection.execute(query)}
+        return dict(connection.execute(query).all())
 
 
 def failed_attempts(database: Database) -> int:

@@ -90,7 +90,7 @@ def _check_parts(database: Database, upload: Upload, part_ids: list[str]) -> Non
     query = select(file_chunks.c.part, func.sum(func.length(file_chunks.c.data)))
     with database.read() as connection:
         query = query.where(file_chunks.c.file_id == upload.file_id).group_by(file_chunks.c.part)
-        sizes = {part: size for part, size in connection.execute(query)}
+        sizes = dict(connection.execute(query).all())
     if unknown := [part for part in part_ids if part not in sizes]:
         raise RequestError(f"the upload has no part {unknown[0]!r}", param="part_ids")
     if len(set(part_ids)) < len(part_ids):

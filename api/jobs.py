@@ -1,0 +1,86 @@
+"""/v1/jobs, and /v1/batches, which is OpenAI's name for the same things."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Depends, Header
+
+from ..protocol.jobs import BatchRequest, DeletedJob, ErrorGroup, JobObject, JobRequest, ThroughputPoint
+from ..protocol.pages import Page, WholeList
+from ..store import jobs, reports
+from .dependencies import After, Db, Limit, Owner, Parts
+from .job_view import describe, describe_all
+from .submission import submit_batch, submit_job
+
+router = APIRouter(prefix="/v1", tags=["jobs"])
+
+IdempotencyKey = Annotated[
+    str | None,
+    Header(max_length=255, description="Repeating a request with the same key returns the same job."),
+]
+
+
+def _own_job(job_id: str, database: Db, owner: Owner) -> jobs.Job:
+    return jobs.get(database, owner, job_id)
+
+
+OwnJob = Annotated[jobs.Job, Depends(_own_job)]
+
+
+@router.post("/jobs", status_code=202)
+def create_job(
+    request: JobRequest, service: Parts, owner: Owner, idempotency_key: IdempotencyKey = None
+) -> JobObject:
+    return describe(service.database, submit_job(service, owner, request, idempotency_key))
+
+
+@router.post("/batches")
+def create_batch(
+    request: BatchRequest, service: Parts, owner: Owner, idempotency_key: IdempotencyKey = None
+) -> JobObject:
+    return describe(service.database, submit_batch(service, owner, request, idempotency_key))
+
+
+@router.get("/jobs")
+@router.get("/batches", name="list_batches")
+def list_jobs(database: Db, owner: Owner, after: After = None, limit: Limit = 20) -> Page[JobObject]:
+    """Newest first."""
+    return Page[JobObject].of(
+        describe_all(database, reports.list_jobs(database, owner, after, limit + 1)), limit
+    )
+
+
+@router.get("/jobs/{job_id}")
+@router.get("/batches/{job_id}", name="get_batch")
+def get_job(job: OwnJob, database: Db) -> JobObject:
+    return describe(database, job)
+
+
+@router.post("/jobs/{job_id}/cancel")
+@router.post("/batches/{job_id}/cancel", name="cancel_batch")
+def cancel_job(job_id: str, database: Db, owner: Owner) -> JobObject:
+    """Rows that are finished stay finished."""
+    return describe(database, jobs.cancel(database, owner, job_id))
+
+
+@router.post("/jobs/{job_id}/retry", status_code=202)
+def retry_job(job_id: str, service: Parts, owner: Owner) -> JobObject:
+    """Makes a new job of the failed and unfinished rows, which keep their indices and seeds."""
+    return describe(service.database, service.intake.retry(owner, job_id))
+
+
+@router.delete("/jobs/{job_id}")
+def delete_job(job_id: str, database: Db, owner: Owner) -> DeletedJob:
+    """Deletes an ended job with its rows, results and output files."""
+    jobs.delete(database, owner, job_id)
+    return DeletedJob(id=job_id)
+
+
+@router.get("/jobs/{job_id}/errors")
+def list_error_groups(job: OwnJob, database: Db) -> WholeList[ErrorGroup]:
+    """Failed rows by cause, the commonest first."""
+    return WholeList[ErrorGroup](data=reports.error_groups(database, job))
+
+
+@router.get("/jobs/{job_id}/throughput")
+def get_throughput(job: OwnJob, database: Db) -> WholeList[ThroughputPoint]:
+    return WholeList[ThroughputPoint](data=reports.throughput(database, job))

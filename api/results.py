@@ -1,0 +1,109 @@
+"""A job's results: page by page while it runs, or whole as a download."""
+
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Query, Response
+from fastapi.responses import StreamingResponse
+
+from ..protocol import exports
+from ..protocol.errors import RequestError
+from ..protocol.jobs import ResultPage
+from ..protocol.limits import Limits
+from ..protocol.pairs import preference_pairs
+from ..protocol.results import result_id, unfinished_line
+from ..protocol.rows import parse_row
+from ..protocol.states import Status
+from ..protocol.strict_json import dumps
+from ..store import outputs
+from ..store.database import Database
+from ..store.jobs import Job
+from .dependencies import After, Config, Db, Limit
+from .jobs import OwnJob
+
+router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["jobs"])
+
+MEDIA_TYPES = {"jsonl": "application/jsonl", "csv": "text/csv", "parquet": "application/vnd.apache.parquet"}
+
+
+@router.get("/results", response_model=ResultPage)
+def list_results(
+    job: OwnJob,
+    database: Db,
+    settings: Config,
+    after: After = None,
+    limit: Limit = 100,
+    include_input: Annotated[
+        bool, Query(description="Adds `input`, the request that each row made.")
+    ] = False,
+) -> Response:
+    """In order of completion. Following `after=last_id` never skips or repeats a row, even while the job runs."""
+    found, has_more = outputs.after_cursor(database, job, after, limit)
+    lines = []
+    for row, line in found:
+        assert line is not None
+        if include_input:
+            line = b'%s,"input":%s}' % (line[:-1], dumps(parse_row(row, job.spec, settings).body))
+        lines.append(line)
+    ids = [result_id(job.id, row.index) for row, _ in found]
+    rest = {"has_more": has_more, "first_id": ids[0] if ids else None, "last_id": ids[-1] if ids else after}
+    page = b'{"object":"list","data":[%s],%s' % (b",".join(lines), dumps(rest)[1:])
+    return Response(page, media_type="application/json")
+
+
+@router.get(
+    "/export",
+    response_class=StreamingResponse,
+    responses={200: {"content": {media_type: {} for media_type in MEDIA_TYPES.values()}}},
+)
+def export_results(
+    job: OwnJob,
+    database: Db,
+    settings: Config,
+    format: Literal["jsonl", "csv", "parquet"] = "jsonl",
+    pairs: Annotated[bool, Query(description="A best-of-n job as `prompt`, `chosen`, `rejected`.")] = False,
+) -> StreamingResponse:
+    """In input order. Of a running job, the rows that are finished so far."""
+    if pairs and job.spec.kind != "best_of_n":
+        raise RequestError("only a best_of_n job has preference pairs", param="pairs")
+
+    def lines() -> Iterator[bytes]:
+        if not pairs:
+            return result_lines(database, job, settings)
+        found = outputs.with_rows(database, job, failed=False, unfinished=False)
+        return preference_pairs((parse_row(row, job.spec, settings), line) for row, line in found if line)
+
+    if format == "jsonl":
+        chunks = exports.jsonl_chunks(lines())
+    else:
+        labels = job.provenance.get(job.model, {}).get("output_size", 1)
+        table = (
+            exports.table_of_objects(lines) if pairs else exports.table_of_results(lines, job.spec, labels)
+        )
+        chunks = exports.csv_chunks(table) if format == "csv" else _parquet_chunks(table)
+    disposition = f'attachment; filename="{job.id}{"_pairs" if pairs else ""}.{format}"'
+    return StreamingResponse(
+        chunks, media_type=MEDIA_TYPES[format], headers={"Content-Disposition": disposition}
+    )
+
+
+def _parquet_chunks(table: exports.Table) -> Iterable[bytes]:
+    from ..protocol.parquet_output import parquet_chunks  # pyarrow loads only when somebody wants it
+
+    return parquet_chunks(table)
+
+
+def result_lines(
+    database: Database,
+    job: Job,
+    limits: Limits,
+    succeeded: bool = True,
+    failed: bool = True,
+    unfinished: bool = True,
+) -> Iterator[bytes]:
+    """The lines of the chosen outcomes in input order. A row is unfinished only once its job has ended."""
+    if unfinished and job.status in (Status.CANCELLED, Status.EXPIRED):
+        for row, line in outputs.with_rows(database, job, succeeded, failed):
+            yield line or unfinished_line(job.id, parse_row(row, job.spec, limits), job.status)
+    elif succeeded or failed:
+        yield from outputs.finished_lines(database, job, None if succeeded and failed else failed)

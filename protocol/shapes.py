@@ -1,0 +1,50 @@
+"""The one type that holds every value of a JSON column without changing any, if there is one."""
+
+from typing import Any, Literal, TypeAlias
+
+MAX_FIELDS = 256
+EXACT_IN_FLOAT = 2**53
+
+# None: only nulls so far. A list holds its items' shape. `long` is an integer that a float would round.
+Shape: TypeAlias = (
+    "Literal['bool', 'int', 'long', 'float', 'str', 'mixed'] | list[Shape] | dict[str, Shape] | None"
+)
+
+_WIDER: dict[frozenset[str], Shape] = {
+    frozenset({"int", "float"}): "float",
+    frozenset({"int", "long"}): "long",
+}
+
+
+def merge(shape: Shape, value: Any) -> Shape:
+    """`shape`, widened to hold `value` too."""
+    if value is None or shape == "mixed":
+        return shape
+    if isinstance(value, list):
+        if not isinstance(shape, list | None):
+            return "mixed"
+        items = shape[0] if shape else None
+        for item in value:
+            items = merge(items, item)
+        return [items]
+    if isinstance(value, dict):
+        if not isinstance(shape, dict | None):
+            return "mixed"
+        fields = shape or {}
+        for name, item in value.items():
+            fields[name] = merge(fields.get(name), item)
+        return fields if len(fields) <= MAX_FIELDS else "mixed"
+    own = _scalar_shape(value)
+    if shape is None or shape == own:
+        return own
+    return _WIDER.get(frozenset({shape, str(own)}), "mixed") if isinstance(shape, str) else "mixed"
+
+
+def _scalar_shape(value: str | bool | float) -> Shape:
+    if isinstance(value, str):
+        return "str"
+    if isinstance(value, bool):
+        return "bool"
+    if isinstance(value, float):
+        return "float"
+    return "int" if abs(value) <= EXACT_IN_FLOAT else "long" if -(2**63) <= value < 2**63 else "mixed"
