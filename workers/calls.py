@@ -1,4 +1,4 @@
-"""A synchronous call is a hidden job of one row, ahead of all others, that lasts as long as its caller waits."""
+"""A synchronous call is a hidden job of one row, ahead of all others, kept while its caller waits."""
 
 import asyncio
 import json

@@ -1,4 +1,4 @@
-"""The task that a ticket starts: lease shards, keep the engine full, and commit results, until none is left."""
+"""The task that a ticket starts: lease shards, keep the engine full and commit, until no shard is left."""
 
 import logging
 import threading

@@ -1,4 +1,4 @@
-"""The engine in a process of its own, where nothing competes for the interpreter and a crash harms no lease."""
+"""The engine in a process of its own, where it has the interpreter to itself and a crash harms no lease."""
 
 import multiprocessing
 import os

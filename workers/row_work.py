@@ -1,4 +1,4 @@
-"""One leased row on its way through a worker: from its stored line to engine requests, and on to its outcome."""
+"""One leased row's way through a worker: from its stored line to engine requests, and on to its outcome."""
 
 import hashlib
 import json

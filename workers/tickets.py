@@ -1,4 +1,4 @@
-"""Celery's part. A ticket carries nothing: it says that SQL has work for its queue, and may be lost or doubled."""
+"""Celery's part. A ticket only says that SQL has work for its queue, so it may be lost or doubled."""
 
 import logging
 import sqlite3
@@ -40,7 +40,7 @@ class Tickets:
         self._failing = False
 
     def offer(self, queue: str, consumers: int = 1) -> None:
-        """See that the queue holds a ticket for each of its consumers. If this fails, the sweep makes it good."""
+        """See that the queue holds a ticket for each of its consumers. If it fails, the sweep retries."""
         self._wanted[queue] = max(consumers, 1)
         self._thread.submit(self._try, self._top_up)
 

@@ -1,4 +1,4 @@
-"""A worker: one model on one device. It loads the engine, registers, heartbeats, and drains on each ticket."""
+"""A worker: one model on one device. It loads the engine, registers, heartbeats and drains."""
 
 import logging
 import threading
