@@ -37,7 +37,7 @@ def list_results(
         bool, Query(description="Adds `input`, the request that each row made.")
     ] = False,
 ) -> Response:
-    """In order of completion. Following `after=last_id` never skips or repeats a row, even while the job runs."""
+    """In order of completion. Following `after=last_id` never skips or repeats a row, even mid-job."""
     found, has_more = outputs.after_cursor(database, job, after, limit)
     lines = []
     for row, line in found:

@@ -13,7 +13,7 @@ from ..store.database import Database
 from .guard import is_loopback
 
 SHUTDOWN_SECONDS = 5
-# A poll gives up the interpreter at each query and socket call, and an export would keep it for 5 ms each time.
+# A poll gives up the interpreter at each query and socket call. An export would keep it 5 ms each time.
 SWITCH_SECONDS = 0.0005
 
 

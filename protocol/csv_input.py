@@ -21,8 +21,9 @@ def read_csv(stream: IO[bytes], limits: Limits, delimiter: str) -> Iterator[tupl
     for line, cells in records:
         if len(cells) > len(names) and any(cells[len(names) :]):
             raise FileError(
-                f"line {line} has {len(cells)} cells, but the header has {len(names)}. The first line must name "
-                f"the columns, with {delimiter!r} between them, and a cell that holds one must be quoted",
+                f"line {line} has {len(cells)} cells, but the header has {len(names)}. "
+                f"The first line must name the columns, with {delimiter!r} between them, "
+                "and a cell that holds one must be quoted",
                 "invalid_csv",
                 line,
             )

@@ -44,13 +44,23 @@ def read_rows(chunks: Iterable[bytes], limits: Limits, file_format: FileFormat =
     index = -1
     for index, (line, data) in enumerate(_numbered_lines(chunks, limits, file_format)):
         if index >= limits.max_rows:
-            message = past_limit("the file has too many rows", "max_rows", limits.max_rows)
-            raise FileError(message, "too_many_rows", line)
+            raise too_many_rows("rows", limits)
         if len(data) > limits.max_line_bytes:
             raise line_too_long(line, limits)
         yield Row(index, line, data)
     if index < 0:
         raise FileError("the file has no rows", "empty_file")
+
+
+def too_many_rows(what: str, limits: Limits) -> FileError:
+    return FileError(
+        past_limit(f"the file has too many {what}", "max_rows", limits.max_rows), "too_many_rows"
+    )
+
+
+def too_many_bytes(limits: Limits) -> FileError:
+    message = past_limit("the file has too many bytes unzipped", "max_file_bytes", limits.max_file_bytes)
+    return FileError(message, "file_too_large")
 
 
 def line_too_long(line: int, limits: Limits) -> FileError:
@@ -61,7 +71,7 @@ def line_too_long(line: int, limits: Limits) -> FileError:
 def _numbered_lines(
     chunks: Iterable[bytes], limits: Limits, file_format: FileFormat
 ) -> Iterator[tuple[int, bytes]]:
-    stream = io.BufferedReader(_Chunks(_unzipped(chunks, limits.max_file_bytes)), BLOCK_BYTES)
+    stream = io.BufferedReader(_Chunks(_unzipped(chunks, limits)), BLOCK_BYTES)
     if file_format == "parquet":
         from .parquet_input import read_parquet  # pyarrow takes 60 MB, which most processes never need
 
@@ -100,20 +110,18 @@ def without_blanks(
         if has_content(content):
             yield line, content
         elif (blank := blank + 1) > limits.max_rows:
-            message = past_limit("the file has too many blank lines", "max_rows", limits.max_rows)
-            raise FileError(message, "too_many_rows", line)
+            raise too_many_rows("blank lines", limits)
 
 
-def _unzipped(chunks: Iterable[bytes], max_bytes: int) -> Iterator[bytes]:
+def _unzipped(chunks: Iterable[bytes], limits: Limits) -> Iterator[bytes]:
     raw = io.BufferedReader(_Chunks(chunks))
     stream = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(GZIP_MAGIC) else raw
     size = 0
     try:
         while block := stream.read(BLOCK_BYTES):
             size += len(block)
-            if size > max_bytes:
-                message = past_limit("the file has too many bytes unzipped", "max_file_bytes", max_bytes)
-                raise FileError(message, "file_too_large")
+            if size > limits.max_file_bytes:
+                raise too_many_bytes(limits)
             yield block
     except (gzip.BadGzipFile, zlib.error, EOFError) as error:
         raise FileError(f"the gzip file is damaged: {error}", "invalid_gzip") from None
