@@ -14,7 +14,7 @@ from ..store.database import Database
 from .replies import EXPECTED, error_reply
 
 PUBLIC_PATHS = frozenset({"/", "/health", "/ready", "/metrics", "/openapi.json"})
-PUBLIC_PREFIX = "/static/"
+PUBLIC_PREFIX = "/dashboard/"
 
 
 def is_public(path: str) -> bool:

@@ -13,7 +13,6 @@ from ..protocol.jobs import (
     RequestCounts,
 )
 from ..protocol.states import Status
-from ..protocol.validation import LineError
 from ..store import models, reports
 from ..store.database import Database
 from ..store.jobs import Job
@@ -62,7 +61,7 @@ def _describe(job: Job, progress: Progress) -> JobObject:
             output_tokens_details=OutputTokensDetails(reasoning_tokens=job.reasoning_tokens),
             total_tokens=job.input_tokens + job.output_tokens,
         ),
-        errors=JobErrors(data=[LineError(**error) for error in job.errors]) if job.errors else None,
+        errors=JobErrors(data=list(job.errors)) if job.errors else None,
         input_file_id=job.input_file_id or "",
         output_file_id=job.output_file_id,
         error_file_id=job.error_file_id,

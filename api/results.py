@@ -1,6 +1,6 @@
 """A job's results: page by page while it runs, or whole as a download."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
@@ -33,12 +33,13 @@ def list_results(
     settings: Config,
     after: After = None,
     limit: Limit = 100,
+    order: Literal["asc", "desc"] = "asc",
     include_input: Annotated[
         bool, Query(description="Adds `input`, the request that each row made.")
     ] = False,
 ) -> Response:
     """In order of completion. Following `after=last_id` never skips or repeats a row, even mid-job."""
-    found, has_more = outputs.after_cursor(database, job, after, limit)
+    found, has_more = outputs.after_cursor(database, job, after, limit, newest_first=order == "desc")
     lines = []
     for row, line in found:
         assert line is not None
@@ -87,7 +88,7 @@ def export_results(
     )
 
 
-def _parquet_chunks(table: exports.Table) -> Iterable[bytes]:
+def _parquet_chunks(table: exports.Table) -> Iterator[bytes]:
     from ..protocol.parquet_output import parquet_chunks  # pyarrow loads only when somebody wants it
 
     return parquet_chunks(table)

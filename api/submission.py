@@ -12,9 +12,9 @@ from ..protocol.bodies import ENDPOINT_KINDS, Endpoint, check_params
 from ..protocol.errors import RequestError
 from ..protocol.jobs import BatchRequest, JobRequest, Submission, window_seconds
 from ..protocol.limits import past_limit
-from ..protocol.lines import FileError, format_of, read_rows
+from ..protocol.lines import FileError, read_rows
 from ..protocol.rows import read_object
-from ..protocol.spec import ENDPOINTS, JobKind, JobSpec
+from ..protocol.spec import ENDPOINTS, JobKind, JobSpec, format_of
 from ..protocol.templates import check_template
 from ..store import files, models
 from ..store.jobs import Job, NewJob

@@ -1,7 +1,6 @@
 """Webhook endpoints as OpenAI's SDK manages them, the signing secret, and the delivery log."""
 
 import time
-from dataclasses import asdict
 from typing import get_args
 
 from fastapi import APIRouter
@@ -136,8 +135,15 @@ def replay_delivery(delivery_id: str, database: Db, owner: Owner) -> DeliveryObj
 
 
 def _describe(endpoint: endpoints.WebhookEndpoint) -> EndpointObject:
-    times = {"created_at": int(endpoint.created_at), "updated_at": int(endpoint.updated_at)}
-    return EndpointObject(**asdict(endpoint) | times, signing_secret_hint=f"whsec_...{endpoint.secret[-4:]}")
+    return EndpointObject(
+        id=endpoint.id,
+        name=endpoint.name,
+        url=endpoint.url,
+        event_types=endpoint.event_types,
+        signing_secret_hint=f"whsec_...{endpoint.secret[-4:]}",
+        created_at=int(endpoint.created_at),
+        updated_at=int(endpoint.updated_at),
+    )
 
 
 def _with_secret(endpoint: endpoints.WebhookEndpoint) -> EndpointWithSecret:

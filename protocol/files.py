@@ -10,6 +10,7 @@ from .pages import Reply, Resource
 MAX_LIFETIME_SECONDS = 10 * 365 * 86_400
 
 UploadPurpose = Literal["batch", "user_data"]
+Purpose = Literal[UploadPurpose, "batch_output"]
 FileName = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
@@ -32,7 +33,7 @@ class FileObject(Resource):
     created_at: int
     expires_at: int | None
     filename: str
-    purpose: UploadPurpose | Literal["batch_output"]
+    purpose: Purpose
     status: Literal["processed"] = "processed"
 
 

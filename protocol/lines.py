@@ -34,12 +34,6 @@ class Row:
     data: bytes  # one line that should be a JSON object
 
 
-def format_of(filename: str) -> FileFormat:
-    """Clients name JSONL files anything, so it is what every other name means."""
-    formats: dict[str, FileFormat] = {"csv": "csv", "tsv": "tsv", "parquet": "parquet"}
-    return formats.get(filename.lower().removesuffix(".gz").rpartition(".")[2], "jsonl")
-
-
 def read_rows(chunks: Iterable[bytes], limits: Limits, file_format: FileFormat = "jsonl") -> Iterator[Row]:
     index = -1
     for index, (line, data) in enumerate(_numbered_lines(chunks, limits, file_format)):

@@ -39,3 +39,9 @@ class JobSpec:
     @classmethod
     def load(cls, text: str | bytes) -> Self:
         return cls(**json.loads(text))
+
+
+def format_of(filename: str) -> FileFormat:
+    """Clients name JSONL files anything, so it is what every other name means."""
+    formats: dict[str, FileFormat] = {"csv": "csv", "tsv": "tsv", "parquet": "parquet"}
+    return formats.get(filename.lower().removesuffix(".gz").rpartition(".")[2], "jsonl")

@@ -19,7 +19,7 @@ from sqlalchemy import (
 )
 
 from ..protocol.errors import RequestError
-from ..protocol.files import FileFields
+from ..protocol.files import FileFields, Purpose
 from ..protocol.ids import new_id
 from ..protocol.lines import FileError
 from ..protocol.states import UNPLANNED
@@ -41,7 +41,7 @@ class File:
     id: str
     owner: str
     filename: str
-    purpose: str
+    purpose: Purpose
     size: int | None  # None for a view that nobody has measured yet
     created_at: float
     expires_at: float | None

@@ -23,17 +23,26 @@ class Output(NamedTuple):
     line: bytes | None  # None for a row that was never finished
 
 
-def after_cursor(database: Database, job: Job, after: str | None, limit: int) -> tuple[list[Output], bool]:
+def after_cursor(
+    database: Database, job: Job, after: str | None, limit: int, newest_first: bool
+) -> tuple[list[Output], bool]:
     """Up to `limit` results, or fewer if they are large, and whether more are ready."""
-    query = _outputs().join_from(results, rows, _ROW_OF_RESULT).where(results.c.job == job.number)
-    start = _seq_of(database, job, after) if after else 0
+    done = job.completed + job.failed
+    cursor = _seq_of(database, job, after) if after else done + 1 if newest_first else 0
+    within_reach = results.c.seq.between(cursor - limit, cursor + limit)
+    query = (
+        _outputs().join_from(results, rows, _ROW_OF_RESULT).where(results.c.job == job.number, within_reach)
+    )
+    key, start, ready = (
+        (-results.c.seq, -cursor, cursor - 1) if newest_first else (results.c.seq, cursor, done - cursor)
+    )
     found: list[Output] = []
     size = 0
-    for page in _pages(database, query.where(results.c.seq <= start + limit), results.c.seq, start):
+    for page in _pages(database, query, key, start):
         found += map(_output, page)
         if (size := size + _size(page)) > 8 * PAGE_BYTES:
             break
-    return found, start + len(found) < job.completed + job.failed
+    return found, len(found) < ready
 
 
 def finished_lines(database: Database, job: Job, failed: bool | None = None) -> Iterator[bytes]:
