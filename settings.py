@@ -31,6 +31,7 @@ class Settings(BaseSettings):
     broker_url: str | None = Field(None, repr=False)  # unset: the embedded broker in data_dir
     log_level: LogLevel = "INFO"
     log_format: Literal["text", "json"] = "text"
+    alive_file: Path | None = None  # a coordinator or worker touches it while it works, for health checks
 
     # The API
     host: str = "127.0.0.1"
@@ -38,6 +39,7 @@ class Settings(BaseSettings):
     allow_no_key: bool = False
     allowed_hosts: CommaSeparated = ()
     share_tokenizer: bool = True
+    trust_remote_code: bool = False  # for a tokenizer's own code, in the API and in dry runs
     refused_rows_in_output: bool = False
     call_timeout_seconds: PositiveFloat = 600
 

@@ -21,7 +21,6 @@ PLANNERS = 4  # so that a small file does not wait behind a large one
 SENDERS_PER_URL = 4
 SENDERS_PER_OWNER = 64
 SWEEPS_PER_TIDY = 30
-POLL_SECONDS = 0.25  # of the embedded broker
 
 
 def run_coordinator(settings: Settings) -> None:
@@ -31,11 +30,13 @@ def run_coordinator(settings: Settings) -> None:
     with closing(Database(settings)) as database, closing(Tickets(settings)) as tickets:
         schema.check(database)
         coordinator = Coordinator(settings, database, tickets)
-        consume(settings, PLAN_QUEUE, coordinator.plan, POLL_SECONDS)
+        consume(settings, PLAN_QUEUE, coordinator.plan)
         log.info("coordinator started")
         while not stopping.is_set():
             try:
                 coordinator.sweep()
+                if settings.alive_file:
+                    settings.alive_file.touch()
             except UNAVAILABLE as error:
                 log.warning("cannot use the database; trying again", extra={"error": logs.reason(error)})
             stopping.wait(settings.sweep_seconds)
@@ -78,7 +79,6 @@ class Coordinator:
     def _tidy(self) -> None:
         days = self._settings.retention_days
         retention_seconds = days and days * 86_400
-        self._tickets.tidy()
         retention.retire(self._database, retention_seconds)
         retention.purge(self._database)
         files.sweep(self._database, retention_seconds)

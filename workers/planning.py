@@ -6,6 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 
+from ..engine.model_info import ModelError
 from ..protocol.errors import RequestError
 from ..protocol.lines import FileError, Row, read_rows
 from ..protocol.rows import parse_row
@@ -105,7 +106,12 @@ def _source(settings: Settings, database: Database, job: Job) -> Iterator[Row]:
 def _dry_run(settings: Settings, database: Database, job: Job, source: Iterable[Row]) -> Plan:
     """Take each row as far as its tokens, by the worker's own path."""
     info, tokenizer = models.require(database, job.model).info, models.tokenizer_files(database, job.model)
-    translator = Translator(job.model, info, tokenizer, max_n=settings.max_n)
+    try:
+        translator = Translator(
+            job.model, info, tokenizer, max_n=settings.max_n, trust_remote_code=settings.trust_remote_code
+        )
+    except ModelError as error:
+        return Plan(errors=[LineError("tokenizer_unavailable", str(error))])
     errors: list[LineError] = []
     total = bad_rows = tokens = 0
     for row in source:

@@ -24,7 +24,6 @@ from .translation import Translator
 log = logging.getLogger(__name__)
 
 BEAT_SECONDS = 2.0
-POLL_SECONDS = 0.1  # of the embedded broker, while idle
 
 
 def run_worker(settings: Settings, name: str, options: EngineOptions, load: Loader = load_engine) -> None:
@@ -86,7 +85,7 @@ def _serve(
                 failures.append(error)
                 stopping.set()
 
-    consume(settings, model_queue(worker.model), on_ticket, POLL_SECONDS)
+    consume(settings, model_queue(worker.model), on_ticket)
     try:
         _beat_until_stopped(settings, database, worker, batch, drain, stopping)
     finally:
@@ -122,4 +121,6 @@ def _beat_until_stopped(
                 raise ModelError(
                     f"{worker.model} is now served with another revision or dtype; this worker stops"
                 )
+            if settings.alive_file:
+                settings.alive_file.touch()
         stopping.wait(min(BEAT_SECONDS, settings.lease_seconds / 3))

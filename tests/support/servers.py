@@ -40,7 +40,7 @@ def find_program(name, package):
     """Debian keeps PostgreSQL's programs off the PATH. Under CI a missing program fails the test."""
     folders = [os.environ["PATH"], *map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True))]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
-        return Path(found).resolve()
+        return Path(found)
     stop = pytest.fail if os.environ.get("CI") else pytest.skip
     return stop(f"{name} is not installed; get it with `apt-get install {package}`")
 
@@ -69,7 +69,7 @@ class Redis:
 
 class Postgres:
     def __init__(self):
-        self.programs = find_program("pg_ctl", "postgresql").parent
+        self.programs = find_program("pg_ctl", "postgresql").resolve().parent
         self.user = "nobody" if os.geteuid() == 0 else None  # PostgreSQL refuses to run as root
         self.folder = Path(tempfile.mkdtemp(prefix="batchyard-postgres-"))
         shutil.chown(self.folder, self.user or getpass.getuser())
