@@ -48,7 +48,7 @@ class Tokenizer:
         }
         self._anchor = list(self.encode("a", add_special_tokens=False).token_ids)
         self._anchor_length = len(self.decode(self._anchor))
-        self._byte_level = bool(self._backend) and "ByteLevel" in repr(self._backend.decoder)
+        self._byte_level = self._backend is not None and "ByteLevel" in repr(self._backend.decoder)
         self._reserved_names = set(inspect.signature(wrapped.apply_chat_template).parameters) - {"documents"}
         self.token_bytes = functools.cache(self._token_bytes)
 
@@ -65,7 +65,7 @@ class Tokenizer:
     def encode_cut(
         self, text: str, pair: str | None, *, add_special_tokens: bool | None, length: int, side: str
     ) -> Encoded:
-        """Like `encode`, cut to `length`. Added special tokens stay, and a pair's longer text is cut first."""
+        """Like `encode`, cut to `length`. Added special tokens stay; a pair's longer text is cut first."""
         special = self._wants_special_tokens(text, add_special_tokens)
         self._wrapped.truncation_side = side
         try:

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import Field, model_validator
 
 from .fields import Body, Fields, Inputs, Several
-from .messages import Conversation
+from .messages import Conversation, Message
 
 
 class EmbeddingBody(Body):
@@ -17,7 +17,7 @@ class EmbeddingBody(Body):
 
 class RewardBody(Body):
     messages: Conversation | Several[Conversation] | None = None
-    prompt: str | Conversation | None = None
+    prompt: str | list[Message] | None = None  # empty if each response is a whole conversation
     responses: Several[str | Conversation] | None = None
     input: Inputs | None = Field(None, description="Text that is already rendered, or token ids.")
 

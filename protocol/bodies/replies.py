@@ -70,7 +70,6 @@ class ChatChoice(Truncatable):
     message: ReplyMessage
     logprobs: ChatLogprobs | None
     finish_reason: FinishReason
-    score: NotRequired[float]  # in a best-of-n job
 
 
 class Generation(TypedDict):

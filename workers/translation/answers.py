@@ -30,18 +30,24 @@ THINKING_MARKS = (Thinking("<think>", "</think>"), Thinking("[THINK]", "[/THINK]
 def read_answer(
     tokenizer: Tokenizer, sampling: Sampling, choice: Choice, *, continues: bool, marks: Collection[str] = ()
 ) -> Answer:
-    """Special tokens are left out, but for `marks`, which the caller parses, and those of stop strings."""
+    """Special tokens are left out, but for `marks`, which the caller parses, and those that end it."""
     token_ids = choice.token_ids
     if token_ids and token_ids[-1] in sampling.stop_token_ids:
         token_ids = token_ids[:-1]
-    special = tokenizer.special_tokens
-
-    def stays(token: str) -> bool:
-        return token in marks or any(token in stop or stop in token for stop in sampling.stop)
-
-    shown = [token_id for token_id in token_ids if token_id not in special or stays(special[token_id])]
-    text = tokenizer.decode_continuation(shown) if continues else tokenizer.decode(shown)
-    if stops := [at for stop in sampling.stop if (at := text.find(stop)) >= 0]:
+    decode = tokenizer.decode_continuation if continues else tokenizer.decode
+    special = {
+        token_id: tokenizer.special_tokens[token_id]
+        for token_id in tokenizer.special_tokens.keys() & token_ids
+    }
+    whole = decode(token_ids)
+    stops_met = [stop for stop in sampling.stop if stop in whole]
+    hidden = {
+        token_id
+        for token_id, token in special.items()
+        if token not in marks and not any(token in stop or stop in token for stop in stops_met)
+    }
+    text = decode([token_id for token_id in token_ids if token_id not in hidden]) if hidden else whole
+    if stops := [at for stop in stops_met if (at := text.find(stop)) >= 0]:
         text = text[: min(stops)]
     return Answer(text, "stop" if stops else choice.finish_reason, len(token_ids))
 

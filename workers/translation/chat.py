@@ -18,15 +18,7 @@ _ALL_MARKS = _THINKING_MARKS | tool_calls.MARKS
 
 def prepare(model: ServedModel, body: ChatBody, origin: Origin) -> Prepared:
     template = conversations.chat_template(model, tools=bool(body.tools))
-    turns, tools = conversations.turns_and_tools(body, template)
-    text, token_ids = model.tokenizer.encode_chat(
-        turns,
-        add_generation_prompt=not body.continue_final_message,
-        continue_final_message=body.continue_final_message,
-        add_special_tokens=bool(body.add_special_tokens),
-        tools=tools,
-        variables=conversations.template_variables(body, template),
-    )
+    text, token_ids = conversations.encode(model, body, add_generation_prompt=not body.continue_final_message)
     max_tokens = body.max_completion_tokens or body.max_tokens
     prompt = prompts.from_ids(model, body, token_ids, max_tokens)
     sampling = sampling_for(

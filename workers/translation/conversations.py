@@ -28,11 +28,25 @@ def chat_template(model: ServedModel, *, tools: bool = False) -> str:
     return model.tokenizer.template_for(tools=tools)
 
 
+def encode(model: ServedModel, body: ChatBody, *, add_generation_prompt: bool) -> tuple[str, Sequence[int]]:
+    """A chat request's prompt, as text and as ids."""
+    template = chat_template(model, tools=bool(body.tools))
+    conversation, tools = _turns_and_tools(body, template)
+    return model.tokenizer.encode_chat(
+        conversation,
+        add_generation_prompt=add_generation_prompt,
+        continue_final_message=body.continue_final_message,
+        add_special_tokens=bool(body.add_special_tokens),
+        tools=tools,
+        variables=_template_variables(body, template),
+    )
+
+
 def turns(messages: Sequence[Message], template: str) -> list[Turn]:
     return [_turn(message, template) for message in messages]
 
 
-def turns_and_tools(body: ChatBody, template: str) -> tuple[list[Turn], list[dict[str, Any]] | None]:
+def _turns_and_tools(body: ChatBody, template: str) -> tuple[list[Turn], list[dict[str, Any]] | None]:
     """A template that knows nothing of tools would drop them, so there they go into the first message."""
     conversation = turns(body.messages, template)
     if not body.tools:
@@ -48,7 +62,7 @@ def turns_and_tools(body: ChatBody, template: str) -> tuple[list[Turn], list[dic
     return conversation, None
 
 
-def template_variables(body: ChatBody, template: str) -> dict[str, Any]:
+def _template_variables(body: ChatBody, template: str) -> dict[str, Any]:
     """What the template would ignore is refused, unless it only switches off what the model lacks."""
     variables = dict(body.chat_template_kwargs or {})
     for name, value in variables.items():

@@ -56,11 +56,11 @@ def _conversation(model: ServedModel, body: Body, messages: Sequence[Message]) -
 
 def _exchange(model: ServedModel, body: Body, prompt: Speech, response: Speech) -> Prompt:
     asked, answered = _as_messages(prompt, "user"), _as_messages(response, "assistant")
-    # Preference data often repeats the prompt at the start of each response, at times behind a system message.
+    # Preference data often repeats the prompt in each response, at times behind a system message.
     start = next((at for at in (0, 1) if answered[at : at + len(asked)] == asked), None)
     if start is not None and (start == 0 or answered[0].role == "system") and answered[start + len(asked) :]:
         asked, answered = answered[: start + len(asked)], answered[start + len(asked) :]
-    if model.tokenizer.chat_template is not None:
+    if model.tokenizer.chat_template is not None or not asked:
         return _conversation(model, body, asked + answered)
     first, second = ("\n\n".join(message.text for message in side) for side in (asked, answered))
     return prompts.from_text(model, body, first, second)
@@ -90,12 +90,13 @@ def _ranking(
     results: Sequence[Pooled],
 ) -> Reply:
     ranked: list[RankedDocument] = [
-        {"index": index, "relevance_score": float(result.values[0]), **prompt.truncation}
-        for index, (prompt, result) in enumerate(zip(inputs, results, strict=True))
+        {"index": index, "relevance_score": float(result.values[0])} for index, result in enumerate(results)
     ]
     ranked = sorted(ranked, key=lambda entry: -entry["relevance_score"])[: body.top_n]
-    if body.return_documents:
-        for entry in ranked:
+    for entry in ranked:
+        if cut := inputs[entry["index"]].truncated_tokens:
+            entry["truncated_tokens"] = cut
+        if body.return_documents:
             entry["document"] = {"text": documents[entry["index"]]}
     usage = Usage.of(inputs, results)
     reply: Ranking = {"model": model.name, "results": ranked, "usage": usage.of_input()}

@@ -1,0 +1,109 @@
+"""A served model's tokenizer, for clients that cannot reach the hub. Answered from the stored files."""
+
+import functools
+import json
+from pathlib import PurePosixPath
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from ...engine.model_info import ModelError
+from ...engine.tokenizer import TextError, Tokenizer
+from ...protocol.bodies.adapters import DetokenizeBody, Text, TokenizeBody, TokenizerInfo, Tokens
+from ...protocol.bodies.generation import ChatBody
+from ...protocol.errors import RequestError
+from ...store import models
+from ...store.database import Database
+from ...workers.translation import conversations, prompts
+from ...workers.translation.records import ServedModel
+from ..dependencies import Caller, Config, Db
+from ..replies import JsonReply
+from .choosing import choose_model
+
+router = APIRouter(tags=["tokenizer"])
+
+
+@router.post("/tokenize")
+def tokenize(body: TokenizeBody, database: Db, _: Caller) -> Tokens:
+    """The ids that a prompt or a conversation becomes."""
+    model = _served(database, body.model, chats=body.messages is not None)
+    try:
+        if body.prompt is not None:
+            token_ids = model.tokenizer.encode(
+                body.prompt, add_special_tokens=body.add_special_tokens
+            ).token_ids
+        else:
+            shared = {
+                name: getattr(body, name) for name in body.model_fields_set & set(ChatBody.model_fields)
+            }
+            chat = ChatBody.model_validate(shared | {"model": model.name})
+            asks = (
+                model.info.kind == "generation"
+                if body.add_generation_prompt is None
+                else body.add_generation_prompt
+            )
+            token_ids = conversations.encode(model, chat, add_generation_prompt=asks)[1]
+    except TextError as error:
+        raise RequestError(str(error), code="invalid_value") from None
+    return Tokens(tokens=list(token_ids), count=len(token_ids), max_model_len=model.info.max_length)
+
+
+@router.post("/detokenize")
+def detokenize(body: DetokenizeBody, database: Db, _: Caller) -> Text:
+    """The text of token ids, special tokens included."""
+    model = _served(database, body.model)
+    prompts.check_token_ids(model, body.tokens, '"tokens"')
+    return Text(prompt=model.tokenizer.decode(body.tokens))
+
+
+@router.get("/tokenizer_info")
+def tokenizer_info(database: Db, _: Caller, model: str | None = None) -> TokenizerInfo:
+    """The special tokens and the chat template."""
+    return TokenizerInfo.model_validate(_served(database, model).tokenizer, from_attributes=True)
+
+
+@router.get("/get_tokenizer", response_model=dict[str, Any])
+def get_tokenizer(database: Db, settings: Config, _: Caller, model: str | None = None) -> Response:
+    """The tokenizer's files by stem. Saved as STEM.json, they load with AutoTokenizer."""
+    if not settings.share_tokenizer:
+        message = "the operator has turned this route off (BATCHYARD_SHARE_TOKENIZER); use /tokenize"
+        raise RequestError(message, status_code=403)
+    name = _choose(database, model, chats=False).name
+    files = {PurePosixPath(path): data for path, data in models.tokenizer_files(database, name).items()}
+    documents = {path.stem: json.loads(data) for path, data in files.items() if path.suffix == ".json"}
+    if "tokenizer" not in documents or any(path.suffix == ".py" for path in files):
+        raise RequestError(f'the tokenizer of "{name}" needs files that are not JSON', param="model")
+    templates = [
+        {"name": "default" if path.stem == "chat_template" else path.stem, "template": data.decode()}
+        for path, data in files.items()
+        if path.suffix == ".jinja"
+    ]
+    if templates:
+        only_default = [template["name"] for template in templates] == ["default"]
+        documents["tokenizer_config"]["chat_template"] = (
+            templates[0]["template"] if only_default else templates
+        )
+    return JsonReply(documents)
+
+
+def _choose(database: Database, name: str | None, *, chats: bool) -> models.Model:
+    """With no template anywhere, any model is chosen, so that its refusal names the remedy."""
+    with_template = chats and any(model.info.template_hash for model in models.list_all(database))
+    return choose_model(
+        database, name, "model", lambda model: bool(model.info.template_hash) or not with_template
+    )
+
+
+def _served(database: Database, name: str | None, *, chats: bool = False) -> ServedModel:
+    model = _choose(database, name, chats=chats)
+    fingerprint = model.info.fingerprint
+    return ServedModel(model.name, model.info, _tokenizer(database, model.name, fingerprint), fingerprint)
+
+
+@functools.lru_cache(maxsize=8)
+def _tokenizer(database: Database, name: str, fingerprint: str) -> Tokenizer:
+    """`fingerprint` is here for the cache: a name may come to mean another model."""
+    try:
+        return Tokenizer(models.tokenizer_files(database, name))
+    except ModelError as error:
+        raise RequestError(str(error), param="model") from None

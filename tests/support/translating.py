@@ -1,0 +1,72 @@
+"""A translator for a model's folder with no engine behind it, and results written by hand."""
+
+import functools
+import tempfile
+from pathlib import Path
+
+from batchyard.engine.model_info import ModelInfo
+from batchyard.engine.requests import Choice, Generated
+from batchyard.workers.translation import Translator
+
+from .models import CHAT_TEMPLATE, END, EOS, tiny_model
+
+CHAT = "/v1/chat/completions"
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def saved_files(tokenizer):
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        paths = [path for path in Path(folder).rglob("*") if path.is_file()]
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
+class Desk:
+    """The tiny models' tokenizer, with a template and tokens of the test's choice."""
+
+    def __init__(
+        self, template=CHAT_TEMPLATE, *, added=(), special=(), kind="generation", adds_bos=False, **info
+    ):
+        from transformers import AutoTokenizer
+
+        self.tokenizer = AutoTokenizer.from_pretrained(tiny_model(adds_bos=adds_bos))
+        self.tokenizer.chat_template = template
+        self.tokenizer.add_tokens(list(added))
+        self.tokenizer.add_tokens(list(special), special_tokens=True)
+        facts = {"max_length": 4096, "vocab_size": len(self.tokenizer), "stop_token_ids": [EOS, END]} | info
+        info = ModelInfo(kind, "revision", "float32", "packed", **facts)
+        self.translator = Translator("tiny", info, saved_files(self.tokenizer), max_n=8)
+
+    def ids(self, text):
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False))
+
+    def prepare(self, endpoint=CHAT, **body):
+        body = {"messages": HELLO} | body if endpoint == CHAT else body
+        return self.translator.prepare(endpoint, body, 7, "owner")
+
+    def request(self, endpoint=CHAT, **body):
+        (request,) = self.prepare(endpoint, **body).requests
+        return request
+
+    def prompt(self, endpoint=CHAT, **body):
+        return self.tokenizer.decode(self.request(endpoint, **body).token_ids)
+
+    def reply(self, text, endpoint=CHAT, *, finish_reason="stop", **body):
+        """The reply if the model wrote `text`."""
+        token_ids = self.ids(text) + ((END,) if finish_reason == "stop" else ())
+        result = Generated((Choice(token_ids, finish_reason),))
+        return self.translator.reply(self.prepare(endpoint, **body), [result]).body
+
+    def allows(self, text, endpoint=CHAT, **body):
+        """Whether the request's grammar lets the model write `text` and stop."""
+        from llguidance import LLMatcher
+
+        matcher = LLMatcher(self._vocabulary, self.request(endpoint, **body).sampling.grammar, log_level=0)
+        assert not matcher.is_error(), matcher.get_error()
+        return matcher.consume_tokens(list(self.ids(text))) and matcher.is_accepting()
+
+    @functools.cached_property
+    def _vocabulary(self):
+        from llguidance.hf import from_tokenizer
+
+        return from_tokenizer(self.tokenizer)
