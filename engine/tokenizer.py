@@ -154,7 +154,9 @@ def _load(files: Mapping[str, bytes], trust_remote_code: bool) -> Any:
     import transformers  # takes seconds, which a process that never tokenizes should not pay
 
     if _has_code(files) and not trust_remote_code:
-        raise ModelError("this model's tokenizer runs its own code, which only a trusting worker may do")
+        raise ModelError(
+            "this model's tokenizer runs its own code; allow that with BATCHYARD_TRUST_REMOTE_CODE"
+        )
     with tempfile.TemporaryDirectory() as folder:
         for name, content in files.items():
             path = Path(folder, name)

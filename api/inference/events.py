@@ -42,7 +42,10 @@ def _chat_deltas(choice: Json) -> Iterator[Json]:
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [{"index": index, **call} for index, call in enumerate(calls)]
     yield {**unfinished, "delta": message, "logprobs": choice["logprobs"]}
-    yield {name: value for name, value in choice.items() if name != "message"} | {"delta": {}, "logprobs": None}
+    yield {name: value for name, value in choice.items() if name != "message"} | {
+        "delta": {},
+        "logprobs": None,
+    }
 
 
 def _response_events(response: Json) -> Iterator[tuple[str, Json]]:
@@ -51,13 +54,14 @@ def _response_events(response: Json) -> Iterator[tuple[str, Json]]:
     yield "in_progress", {"response": started}
     for index, item in enumerate(response["output"]):
         place = {"item_id": item["id"], "output_index": index}
-        empty: from ...protocol import strict_json
-
-Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
+        empty: Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
         yield "output_item.added", {"output_index": index, "item": {**item, **empty, "status": "in_progress"}}
         if item["type"] == "function_call":
             yield "function_call_arguments.delta", {**place, "delta": item["arguments"]}
-            yield "function_call_arguments.done", {**place, "name": item["name"], "arguments": item["arguments"]}
+            yield (
+                "function_call_arguments.done",
+                {**place, "name": item["name"], "arguments": item["arguments"]},
+            )
         for content_index, part in enumerate(item.get("content", ())):
             yield from _part_events({**place, "content_index": content_index}, part)
         yield "output_item.done", {"output_index": index, "item": item}

@@ -16,7 +16,7 @@ from ...store import models
 from ...store.database import Database
 from ...workers.translation import conversations, prompts
 from ...workers.translation.records import ServedModel
-from ..dependencies import Caller, Config, Db
+from ..dependencies import Caller, Config, Db, Parts, Service
 from ..replies import JsonReply
 from .choosing import choose_model
 
@@ -24,9 +24,9 @@ router = APIRouter(tags=["tokenizer"])
 
 
 @router.post("/tokenize")
-def tokenize(body: TokenizeBody, database: Db, _: Caller) -> Tokens:
+def tokenize(body: TokenizeBody, service: Parts, _: Caller) -> Tokens:
     """The ids that a prompt or a conversation becomes."""
-    model = _served(database, body.model, chats=body.messages is not None)
+    model = _served(service, body.model, chats=body.messages is not None)
     try:
         if body.prompt is not None:
             token_ids = model.tokenizer.encode(
@@ -49,17 +49,17 @@ def tokenize(body: TokenizeBody, database: Db, _: Caller) -> Tokens:
 
 
 @router.post("/detokenize")
-def detokenize(body: DetokenizeBody, database: Db, _: Caller) -> Text:
+def detokenize(body: DetokenizeBody, service: Parts, _: Caller) -> Text:
     """The text of token ids, special tokens included."""
-    model = _served(database, body.model)
+    model = _served(service, body.model)
     prompts.check_token_ids(model, body.tokens, '"tokens"')
     return Text(prompt=model.tokenizer.decode(body.tokens))
 
 
 @router.get("/tokenizer_info")
-def tokenizer_info(database: Db, _: Caller, model: str | None = None) -> TokenizerInfo:
+def tokenizer_info(service: Parts, _: Caller, model: str | None = None) -> TokenizerInfo:
     """The special tokens and the chat template."""
-    return TokenizerInfo.model_validate(_served(database, model).tokenizer, from_attributes=True)
+    return TokenizerInfo.model_validate(_served(service, model).tokenizer, from_attributes=True)
 
 
 @router.get("/get_tokenizer", response_model=dict[str, Any])
@@ -94,16 +94,17 @@ def _choose(database: Database, name: str | None, *, chats: bool) -> models.Mode
     )
 
 
-def _served(database: Database, name: str | None, *, chats: bool = False) -> ServedModel:
-    model = _choose(database, name, chats=chats)
+def _served(service: Service, name: str | None, *, chats: bool = False) -> ServedModel:
+    model = _choose(service.database, name, chats=chats)
     fingerprint = model.info.fingerprint
-    return ServedModel(model.name, model.info, _tokenizer(database, model.name, fingerprint), fingerprint)
+    tokenizer = _tokenizer(service.database, model.name, fingerprint, service.settings.trust_remote_code)
+    return ServedModel(model.name, model.info, tokenizer, fingerprint)
 
 
 @functools.lru_cache(maxsize=8)
-def _tokenizer(database: Database, name: str, fingerprint: str) -> Tokenizer:
+def _tokenizer(database: Database, name: str, fingerprint: str, trust_remote_code: bool) -> Tokenizer:
     """`fingerprint` is here for the cache: a name may come to mean another model."""
     try:
-        return Tokenizer(models.tokenizer_files(database, name))
+        return Tokenizer(models.tokenizer_files(database, name), trust_remote_code=trust_remote_code)
     except ModelError as error:
         raise RequestError(str(error), param="model") from None

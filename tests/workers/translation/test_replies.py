@@ -1,5 +1,6 @@
 import json
 import math
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -73,9 +74,7 @@ def test_offsets_point_into_the_echoed_text_and_logprobs_are_strict_json(desk):
     assert choice["text"] == "é the river"
     assert tokens[:2] == ["bytes:\\xc3", "bytes:\\xa9"] and tokens[-1] == "<|end|>"
     assert offsets[:2] == [0, 0]
-    assert [
-        choice["text"][start:end] for start, end in zip(offsets[2:], offsets[3:], strict=False)
-    ] == tokens[2:-1]
+    assert [choice["text"][start:end] for start, end in pairwise(offsets[2:])] == tokens[2:-1]
 
 
 def test_a_response_that_repeats_its_prompt_is_scored_with_it_once(desks):
