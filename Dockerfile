@@ -1,7 +1,7 @@
 # One image for every part. PyTorch's default Linux build runs on both CPUs and NVIDIA GPUs.
 FROM python:3.11-slim-bookworm
 
-# Triton needs a C compiler at run time, and the CPU kernels a C++ one. curl serves the health checks.
+# Triton needs a C compiler at run time, and the CPU kernels a C++ one. curl is the API's health check.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends curl g++ gcc \
     && rm -rf /var/lib/apt/lists/*

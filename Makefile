@@ -24,7 +24,7 @@ test: .venv/installed-dev
 
 # Installs the wheel and the git URL into clean environments, which takes minutes.
 test-install: .venv/installed-dev
-	$(BIN)/pytest -m install tests/packaging
+	$(BIN)/pytest -m install tests/distribution
 
 test-gpu: .venv/installed-dev
 	$(BIN)/python benchmarks/gpu.py

@@ -8,11 +8,25 @@ name: batchyard
 x-settings: &settings
   BATCHYARD_DATABASE_URL: postgresql+psycopg://batchyard@postgres:5432/batchyard
   BATCHYARD_BROKER_URL: redis://redis:6379/0
+  BATCHYARD_ALIVE_FILE: alive
   PGPASSWORD: &password ${POSTGRES_PASSWORD:?choose a database password and put it in .env}
   # A variable without a value is passed on only when it is set.
   BATCHYARD_LEASE_SECONDS:
+  BATCHYARD_LOG_FORMAT:
+  BATCHYARD_RETENTION_DAYS:
   BATCHYARD_WEBHOOK_ALLOW:
   BATCHYARD_WEBHOOK_SECRET:
+
+x-check: &check
+  interval: 10s
+  timeout: 5s
+  retries: 3
+  start_period: 1m
+
+# The coordinator touches this file after each sweep, and a worker after each heartbeat.
+x-alive: &alive
+  <<: *check
+  test: [CMD, sh, -c, "find alive -mmin -1 | grep --quiet alive"]
 
 x-part: &part
   build: .
@@ -30,16 +44,9 @@ x-worker: &worker
     <<: *settings
     HF_TOKEN:
   volumes: ["models:/home/batchyard/.cache"]
-
-x-check: &check
-  interval: 10s
-  timeout: 5s
-  retries: 3
-  start_period: 1m
-
-x-worker-check: &worker-check
-  <<: *check
-  start_period: 30m # the first start downloads the model
+  healthcheck:
+    <<: *alive
+    start_period: 30m # the first start downloads the model
 
 services:
   postgres:
@@ -80,27 +87,19 @@ services:
   coordinator:
     <<: *part
     command: [coordinator]
+    healthcheck: *alive
 
   generation:
     <<: *worker
     command: [worker, "${GENERATION_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
-    healthcheck:
-      <<: *worker-check
-      test: [CMD, curl, --fail, --silent, "http://api:8000/ready?model=${GENERATION_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}"]
 
   embedding:
     <<: *worker
     command: [worker, "${EMBEDDING_MODEL:-sentence-transformers/all-MiniLM-L6-v2}"]
-    healthcheck:
-      <<: *worker-check
-      test: [CMD, curl, --fail, --silent, "http://api:8000/ready?model=${EMBEDDING_MODEL:-sentence-transformers/all-MiniLM-L6-v2}"]
 
   reward:
     <<: *worker
     command: [worker, "${REWARD_MODEL:-cross-encoder/ms-marco-MiniLM-L6-v2}"]
-    healthcheck:
-      <<: *worker-check
-      test: [CMD, curl, --fail, --silent, "http://api:8000/ready?model=${REWARD_MODEL:-cross-encoder/ms-marco-MiniLM-L6-v2}"]
 
 volumes:
   database:

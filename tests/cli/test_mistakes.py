@@ -1,0 +1,123 @@
+"""Each mistake gets one line that names it, and exit code 2."""
+
+import shlex
+import socket
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+from batchyard.cli.main import main
+from support.commands import batchyard, mistake_of, write_rows
+from support.models import tiny_model
+from support.servers import free_port
+
+
+@pytest.fixture
+def folder(tmp_path):
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hello"}])
+    write_rows(tmp_path / "other.jsonl", [{"question": "Why?", "answer": "Because."}])
+    (tmp_path / "empty.jsonl").touch()
+    return tmp_path
+
+
+@pytest.fixture
+def refusal(folder, monkeypatch, capsys):
+    """Runs a command in this process, which is quick."""
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("BATCHYARD_DATA_DIR", str(folder / "data"))
+
+    def refuse(command):
+        monkeypatch.setattr(sys, "argv", ["batchyard", *shlex.split(command)])
+        with pytest.raises(SystemExit) as end:
+            main()
+        return mistake_of(subprocess.CompletedProcess(command, end.value.code, *capsys.readouterr()))
+
+    return refuse
+
+
+@pytest.mark.parametrize(
+    ("command", "cause"),
+    [
+        ("rnu", "'run'"),
+        ("run rows.jsonl", "--model"),
+        ("run rows.jsonl -m m --modle x", "--modle"),
+        ("run missing.jsonl -m m", "missing.jsonl"),
+        ("run empty.jsonl -m m", "no rows"),
+        ("run other.jsonl -m m", "the row has 'question', 'answer'"),
+        ("run other.jsonl -m m --input-column qestion", "'qestion'"),
+        ("run other.jsonl -m m --template 'Q: {qestion}'", "'qestion'"),
+        ("run rows.jsonl -m m --param max_tokens", "NAME=VALUE"),
+        ("run rows.jsonl -m m --dtype int8", "float32"),
+        ("run rows.jsonl -m m --stop-token-ids eos", "whole numbers"),
+        ("run rows.jsonl -m m -o out.xlsx", "--format"),
+        ("run rows.jsonl -m m -o nowhere/out.jsonl", "nowhere"),
+        ("run rows.jsonl -m m -o ./rows.jsonl", "overwrite the input"),
+        ("run rows.jsonl -m m --kind best_of_n", "reward_model"),
+        ("run rows.jsonl -m m --pairs", "best_of_n"),
+        ("verify m --rows other.jsonl", "--input-column"),
+        ("serve a=x a=y", "same name"),
+        ("serve a=", "ALIAS=MODEL"),
+        ("serve m --port 99999", "PORT"),
+        ("api --host 0.0.0.0", "keys create"),
+        ("api --webhook-secret secret", "WEBHOOK_SECRET"),
+        ("migrate --database-url nonsense", "postgresql://"),
+        ("models remove nothing", "nothing"),
+        ("keys revoke nobody", "nobody"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_starts(refusal, command, cause):
+    assert cause in refusal(command)
+
+
+def test_a_busy_port_is_named(refusal):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert f"Port {port} is in use" in refusal(f"serve m --port {port}")
+
+
+def test_a_missing_server_is_named(refusal):
+    address = f"127.0.0.1:{free_port()}"
+    assert "batchyard serve" in refusal(f"jobs list --url http://{address}")
+    line = refusal(f"migrate --database-url postgresql://me:hunter2@{address}/yard")
+    assert "Cannot use the database" in line
+    assert "hunter2" not in line
+
+
+def test_a_shared_database_is_not_migrated_unasked(refusal, postgres):
+    assert "batchyard migrate" in refusal(f"coordinator --database-url {postgres.new_url()}")
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Answers as the model hub does for a gated model, and for one that does not exist."""
+
+    def do_GET(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo" if "gated" in self.path else "RepoNotFound")
+        self.end_headers()
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub():
+    with HTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+@pytest.mark.parametrize(("model", "cause"), [("acme/mistyped", "acme/mistyped"), ("acme/gated", "HF_TOKEN")])
+def test_a_model_that_the_hub_refuses_is_named(folder, hub, model, cause):
+    result = batchyard(folder, "worker", model, HF_ENDPOINT=hub, HF_HOME=str(folder), HF_TOKEN="")
+    assert cause in mistake_of(result)
+
+
+def test_a_model_of_the_wrong_kind_is_named_and_its_run_leaves_nothing(folder):
+    result = batchyard(folder, "run", "rows.jsonl", "-m", tiny_model("bert", "embedding"), "--kind", "reward")
+    assert "reward" in mistake_of(result)
+    assert not list((folder / "data" / "runs").iterdir())

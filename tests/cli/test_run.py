@@ -1,0 +1,52 @@
+import re
+import signal
+import sqlite3
+from contextlib import closing
+
+from support.commands import BATCHYARD, batchyard, mistake_of, read_rows, running, write_rows
+from support.models import tiny_model
+
+ROWS = 150
+
+
+def saved_results(folder):
+    """The result lines that a run has committed so far, by index."""
+    for path in folder.glob("data/runs/*/batchyard.db"):
+        with closing(sqlite3.connect(path)) as database:
+            return dict(database.execute('SELECT "index", line FROM results'))
+    return {}
+
+
+def test_a_run_resumes_after_kill_9_and_ctrl_c_and_keeps_what_it_had(tmp_path):
+    rows = [{"prompt": "Tell a story.", "id": f"{index:04}"} for index in range(ROWS)]
+    write_rows(tmp_path / "rows.jsonl", rows)
+    command = ["run", "rows.jsonl", "-m", tiny_model(), "-o", "out.jsonl"]
+    command += ["-p", "max_tokens=32", "-p", "ignore_eos=true"]
+    slowly = ["--max-sequences", "1"]  # tuning is no part of a job's identity
+
+    with running(tmp_path, *BATCHYARD, *command, *slowly) as first:
+        first.wait_for(lambda: saved_results(tmp_path), ignoring=sqlite3.OperationalError)
+        first.signal(signal.SIGKILL)
+    after_kill = saved_results(tmp_path)
+
+    # A lease that was waited out, and not released, would hold this run up for an hour.
+    with running(tmp_path, *BATCHYARD, *command, *slowly, BATCHYARD_LEASE_SECONDS="3600") as second:
+        second.wait_for_line("Loading")
+        assert "this very job" in mistake_of(batchyard(tmp_path, *command))
+        second.wait_for_line("Resuming")
+        second.wait_for(lambda: len(saved_results(tmp_path)) > len(after_kill))
+        assert second.signal(signal.SIGINT) == 130
+        assert "The same command resumes" in second.log()
+        assert "Traceback" not in second.log()
+    kept = saved_results(tmp_path)
+    assert after_kill.items() < kept.items()
+    assert len(kept) < ROWS
+    assert not (tmp_path / "out.jsonl").exists()
+
+    with running(tmp_path, *BATCHYARD, *command) as third:
+        assert third.end() == 0, third.log()
+        assert int(re.search(rf"Resuming: (\d+) of {ROWS} rows", third.log())[1]) >= len(kept)
+    assert [result["columns"] for result in read_rows(tmp_path / "out.jsonl")] == rows
+    lines = (tmp_path / "out.jsonl").read_bytes().splitlines()
+    assert {index: lines[index] for index in kept} == kept
+    assert not list((tmp_path / "data" / "runs").iterdir())
