@@ -42,7 +42,7 @@ def after_cursor(
         found += map(_output, page)
         if (size := size + _size(page)) > 8 * PAGE_BYTES:
             break
-    return found, len(found) < ready
+    return found, 0 < len(found) < ready  # a dry run counts rows, but has no results
 
 
 def finished_lines(database: Database, job: Job, failed: bool | None = None) -> Iterator[bytes]:

@@ -1,0 +1,74 @@
+"""The API inside the test's own process, with registered models but no workers. Tests plan jobs by hand."""
+
+import json
+from contextlib import contextmanager
+
+import openai
+from batchyard.api.app import create_app
+from batchyard.store import models, schema
+from batchyard.store.database import Database
+from batchyard.workers.planning import plan_next
+from fastapi.testclient import TestClient
+from support.stand_in import StandIn, tokenizer_files
+
+KINDS = {"chat": "generation", "embed": "embedding", "judge": "reward"}
+
+
+class LocalApi(TestClient):
+    def __init__(self, settings, database):
+        super().__init__(create_app(settings), base_url="http://127.0.0.1:8000")
+        self.settings = settings
+        self.database = database
+
+    def sdk(self, key="none"):
+        url = str(self.base_url.join("/v1"))
+        return openai.OpenAI(
+            base_url=url, api_key=key, http_client=self, max_retries=0, _strict_response_validation=True
+        )
+
+    def upload(self, content, name="rows.jsonl", **options):
+        return (
+            self.post("/v1/files", files={"file": (name, content)}, **options).raise_for_status().json()["id"]
+        )
+
+    def submit(self, headers=None, **request):
+        request = {"model": "chat", **request}
+        if "input_file_id" not in request:
+            request.setdefault("inputs", [{"prompt": "Hello"}])
+        return self.post("/v1/jobs", content=json.dumps(request), headers=headers)
+
+    def planned(self, job_id):
+        while plan_next(self.settings, self.database):
+            pass
+        return self.get(f"/v1/jobs/{job_id}").raise_for_status().json()
+
+
+@contextmanager
+def local_api(settings, **changes):
+    settings = settings.model_copy(update=changes)
+    database = Database(settings)
+    schema.migrate(database)
+    for name, kind in KINDS.items():
+        models.register(database, name, StandIn(kind).info, tokenizer_files())
+    try:
+        with LocalApi(settings, database) as api:
+            yield api
+    finally:
+        database.close()
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def envelope(custom_id, text="Hello", model="chat", **fields):
+    body = {"model": model, "messages": [{"role": "user", "content": text}], **fields}
+    return {"custom_id": custom_id, "method": "POST", "url": "/v1/chat/completions", "body": body}
+
+
+def refusal(reply, status_code=400):
+    """The error of a reply that must be OpenAI's envelope."""
+    assert reply.status_code == status_code, reply.text
+    error = reply.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    return error
