@@ -1,7 +1,9 @@
 """Starts each part of the service. Imports come late, so that a process loads only its own part."""
 
 import errno
+import os
 import socket
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import replace
@@ -67,29 +69,24 @@ def url_of(listener: socket.socket) -> str:
 
 def api(settings: Settings, listener: socket.socket) -> None:
     from ..api.server import serve
+    from ..workers import logs
 
-    _configure_logs(settings)
+    logs.configure(settings)
     serve(settings, listener)
 
 
 def coordinator(settings: Settings) -> None:
     from ..workers.coordinator import run_coordinator
 
-    _configure_logs(settings)
     run_coordinator(settings)
 
 
 def worker(settings: Settings, name: str, options: EngineOptions) -> None:
     from ..workers.worker import run_worker
 
-    _configure_logs(settings)
+    if not sys.stderr.isatty():  # a log has no use for bars
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     run_worker(settings, name, options)
-
-
-def _configure_logs(settings: Settings) -> None:
-    from ..workers import logs
-
-    logs.configure(settings)
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """Tells how a job went."""
 
 import csv
+import io
 import json
+import re
 from contextlib import closing
 from itertools import islice
 
@@ -14,10 +16,9 @@ from .terminal import err, local_time, print_table, say
 
 MAX_REASONS = 5
 PREVIEW_ROWS = 8
-PREVIEW_COLUMNS = 4
+PREVIEW_COLUMNS = 5
 PREVIEW_BYTES = 100_000
 PREVIEW_CELL_CHARACTERS = 160
-BOOKKEEPING = {"index", "custom_id", "choice", "finish_reason"}
 
 
 def succeeded(job: JobObject) -> bool:
@@ -65,24 +66,25 @@ def print_reasons(client: Client, job: JobObject) -> None:
 
 
 def preview(client: Client, job: JobObject) -> None:
+    """The start of the CSV export, which is flat for every kind of job."""
     start = b""
     with closing(client.export(job.id, Output(None, "csv", pairs=False))) as chunks:
         while len(start) < PREVIEW_BYTES and (chunk := next(chunks, b"")):
             start += chunk
-    lines = start[:PREVIEW_BYTES].decode("utf-8-sig", errors="replace").splitlines(keepends=True)
-    rows = list(islice(csv.DictReader(lines, restval=""), PREVIEW_ROWS))
-    filled = [
-        name
-        for name in (rows[0] if rows else ())
-        if name not in BOOKKEEPING and any(row[name] for row in rows)
-    ]
-    names = filled[-PREVIEW_COLUMNS:]  # the answer comes last
-    cells = ([_cut(row[name]) for name in names] for row in rows)
-    print_table(names, cells, err)
+    text = start[:PREVIEW_BYTES].decode("utf-8-sig", errors="replace")
+    reader = csv.DictReader(io.StringIO(text, newline=""), restval="")
+    rows = list(islice(reader, PREVIEW_ROWS))
+    filled = [name for name in reader.fieldnames or () if any(row[name] for row in rows)]
+    hidden = {"index", "finish_reason"} | ({"choice"} if all(row["choice"] == "0" for row in rows) else set())
+    names = [name for name in filled if name not in hidden][-PREVIEW_COLUMNS:]  # the answer comes last
+    print_table(names, ([_shorten(name, row[name]) for name in names] for row in rows), err)
 
 
-def _cut(text: str) -> str:
-    return text if len(text) <= PREVIEW_CELL_CHARACTERS else text[:PREVIEW_CELL_CHARACTERS] + "..."
+def _shorten(column: str, text: str) -> str:
+    if column in ("embedding", "score"):
+        numbers = re.sub(r"(\.\d{3})\d+", r"\1", text).split(",")
+        return ",".join(numbers[:3]) + ", ...]" * (len(numbers) > 3)
+    return text[:PREVIEW_CELL_CHARACTERS] + "..." * (len(text) > PREVIEW_CELL_CHARACTERS)
 
 
 def show(client: Client, job: JobObject) -> None:

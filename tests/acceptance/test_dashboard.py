@@ -1,4 +1,4 @@
-"""The dashboard in headless Chromium, over real processes. The engine is the stand-in, which can hold a row."""
+"""The dashboard in headless Chromium, over real processes and the stand-in engine, which can hold a row."""
 
 import json
 import re

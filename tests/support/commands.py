@@ -98,7 +98,7 @@ class Running:
         return members
 
     def signal(self, number):
-        """As a terminal sends Ctrl-C: to the foreground group. Returns the exit code, once no process is left."""
+        """To the whole group, as a terminal sends Ctrl-C. Returns the exit code once no process is left."""
         os.killpg(self.process.pid, number)
         return self.end()
 
