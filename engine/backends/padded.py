@@ -1,0 +1,82 @@
+"""Any other model, on transformers' own forward pass, with rows of like length padded to a rectangle."""
+
+import inspect
+from collections import deque
+from collections.abc import Sequence as Items
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..networks import rope_depends_on_batch
+from ..networks.heads import Pooler
+from ..requests import Request
+from ..sequences import Pending
+from ..transfers import upload
+
+_LENGTH_SPREAD = 1.25  # how much the rows of one batch may differ
+
+
+def take_alike(
+    waiting: deque[Pending], max_rows: int, max_tokens: int, *, same_length: bool
+) -> list[Pending]:
+    """The oldest request, and those nearest to it in length."""
+
+    def length(pending: Pending) -> int:
+        return len(pending.request.token_ids)
+
+    anchor = length(waiting[0])
+    slack = 0 if same_length else 8 + anchor * (_LENGTH_SPREAD - 1)
+    taken: list[Pending] = []
+    rows = width = 0
+    for pending in sorted(waiting, key=lambda pending: abs(length(pending) - anchor)):
+        rows, width = rows + pending.sequence_count, max(width, length(pending))
+        if taken and (abs(length(pending) - anchor) > slack or rows > max_rows or rows * width > max_tokens):
+            break
+        taken.append(pending)
+    for pending in taken:
+        waiting.remove(pending)
+    return taken
+
+
+def accepted_inputs(model: Any) -> set[str]:
+    return set(inspect.signature(model.forward).parameters)
+
+
+def pad(
+    rows: Items[Items[int]], value: int, device: torch.device, *, left: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The padded rows and their attention mask."""
+    lengths = np.array([len(row) for row in rows])
+    mask = np.arange(lengths.max()) < lengths[:, None]
+    mask = mask[:, ::-1] if left else mask
+    padded = np.full(mask.shape, value)
+    padded[mask] = np.concatenate(rows)
+    return upload(padded, np.int64, device), upload(mask.astype(np.int64), np.int64, device)
+
+
+class PaddedPooling:
+    """An embedding model's vectors, or with no pooler a classifier's logits."""
+
+    def __init__(self, model: Any, pooler: Pooler | None) -> None:
+        self._model = model
+        self._pooler = pooler
+        self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
+        self._extras = {"use_cache": False} if "use_cache" in accepted_inputs(model) else {}
+        # A decoder's classifier finds the end of a row by its pad id, and refuses a batch if it has none.
+        self.one_at_a_time = pooler is None and self._pad_id is None
+        self.same_length = rope_depends_on_batch(model.config) or model.config.is_encoder_decoder
+
+    def __call__(self, requests: list[Request]) -> Tensor:
+        device = self._model.device
+        ids, mask = pad([request.token_ids for request in requests], self._pad_id or 0, device)
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        if any(request.token_type_ids for request in requests):
+            types = [request.token_type_ids or (0,) * len(request.token_ids) for request in requests]
+            inputs["token_type_ids"] = pad(types, 0, device)[0]
+        output = self._model(**inputs, **self._extras)
+        if self._pooler:
+            return self._pooler(output[0][mask.bool()], requests)
+        logits: Tensor = output.logits.float().reshape(len(requests), -1)
+        return logits

@@ -1,0 +1,136 @@
+"""The engine: requests go in at any time, and each step returns those that have finished."""
+
+import logging
+import tempfile
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from .admission import refusal
+from .backends import build_backend
+from .kernels import choose_kernels
+from .kernels.interface import Kernels
+from .loading import Loaded, load
+from .model_info import EngineOptions
+from .requests import Failed, Request, Result, Stats
+from .sampling import Sampler
+from .sequences import Pending
+
+log = logging.getLogger(__name__)
+
+_LEAST_TEMPERATURE = 1e-6  # below this, dividing by it overflows, and the draw is greedy anyway
+
+
+class Engine:
+    """One model on one device. Use it from one thread."""
+
+    def __init__(self, loaded: Loaded, options: EngineOptions, kernels: Kernels | None = None) -> None:
+        kernels = kernels or choose_kernels(loaded.model.device, getattr(torch, loaded.info.dtype))
+        self.tokenizer = loaded.tokenizer
+        # transformers passes token types only where the tokenizer makes them.
+        typed = self.tokenizer is None or "token_type_ids" in self.tokenizer.model_input_names
+        self._token_types = getattr(loaded.model.config, "type_vocab_size", 0) if typed else 0
+        self._sampler = Sampler(kernels, self.tokenizer, loaded.info)
+        with torch.inference_mode():
+            self._backend, self.info = build_backend(loaded, options, kernels, self._sampler)
+        self._by_key: dict[int, Pending] = {}
+        self._by_request: dict[Request, Pending] = {}
+        self._finished: dict[int, Result] = {}
+        self._steps = self._prompt_tokens = self._cached_tokens = 0
+
+    @classmethod
+    def load(cls, options: EngineOptions) -> "Engine":
+        return cls(load(options), options)
+
+    @property
+    def pending(self) -> int:
+        """Requests that `step` has yet to return."""
+        return len(self._by_key) + len(self._finished)
+
+    def add(self, key: int, request: Request, urgent: bool = False) -> None:
+        """Queue a request. One that must give the same answer as another in the engine is computed once."""
+        assert key not in self._by_key and key not in self._finished, "keys are unique"
+        request = self._canonical(request)
+        if failed := refusal(request, self.info, self._token_types):
+            self._finished[key] = failed
+            return
+        fresh = Pending(request, urgent, self._deliver)
+        pending = self._by_key[key] = fresh if urgent else self._by_request.setdefault(request, fresh)
+        pending.keys.append(key)
+        if pending is fresh:
+            self._backend.add(pending)
+
+    def abort(self, key: int) -> None:
+        """Drop a request. It is harmless if that has already been returned."""
+        self._finished.pop(key, None)
+        if pending := self._by_key.pop(key, None):
+            pending.keys.remove(key)
+            if not pending.keys:
+                pending.closed = True
+                self._forget(pending)
+
+    @torch.inference_mode()
+    def step(self) -> list[tuple[int, Result]]:
+        if self._by_key:
+            self._steps += 1
+            try:
+                self._backend.step()
+            except torch.OutOfMemoryError:
+                if not self._backend.shrink():
+                    raise
+                log.warning("out of memory: going on with smaller steps")
+        finished, self._finished = self._finished, {}
+        return list(finished.items())
+
+    def run(self, requests: Iterable[Request]) -> list[Result]:
+        """Every request's result, in the order given. The engine must be idle."""
+        assert not self.pending, "run is for an idle engine"
+        # In this order, requests with a common prefix run side by side. They are queued as room appears.
+        queue = sorted(enumerate(requests), key=lambda pair: pair[1].token_ids)[::-1]
+        results: dict[int, Result] = {}
+        room = 2 * self._backend.occupancy().capacity
+        while queue or self.pending:
+            while queue and self.pending < room:
+                self.add(*queue.pop())
+            results.update(self.step())
+        return [results[key] for key in range(len(results))]
+
+    def stats(self) -> Stats:
+        totals = (self._steps, self._prompt_tokens, self._cached_tokens, self._sampler.generated_tokens)
+        return Stats(*totals, *self._backend.occupancy())
+
+    def tokenizer_files(self) -> dict[str, bytes]:
+        with tempfile.TemporaryDirectory() as folder:
+            self.tokenizer.save_pretrained(folder)
+            paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+            return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+    def _canonical(self, request: Request) -> Request:
+        """Without what cannot change the answer, so that requests with equal answers are equal."""
+        sampling = request.sampling
+        if (
+            sampling
+            and 0 <= sampling.temperature < _LEAST_TEMPERATURE
+            and (sampling.seed or sampling.temperature)
+        ):
+            request = replace(request, sampling=replace(sampling, temperature=0.0, seed=0))
+        if request.token_type_ids and not self._token_types:
+            request = replace(request, token_type_ids=None)
+        return request
+
+    def _deliver(self, pending: Pending, result: Result) -> None:
+        self._forget(pending)
+        length = len(pending.request.token_ids)
+        for index, key in enumerate(pending.keys):
+            if not isinstance(result, Failed):
+                result = replace(result, cached_tokens=length) if index == 1 else result
+                self._prompt_tokens += length
+                self._cached_tokens += result.cached_tokens
+            del self._by_key[key]
+            self._finished[key] = result
+
+    def _forget(self, pending: Pending) -> None:
+        if not pending.urgent:
+            del self._by_request[pending.request]

@@ -1,0 +1,95 @@
+// Norms, RoPE, the gate and the KV store. interface.py says what each does.
+#include <vector>
+
+#include "vectors.h"
+
+constexpr long PARALLEL_FROM = 16384;  // elements; below this, waking the threads costs more
+
+INLINE void normalize_row(float* x, long width, const float* weight, const float* bias, float eps) {
+  float mean = 0;
+  if (bias) {
+    floats total{};
+    for (long i = 0; i < width; i += LANES) total += load(x + i, width - i);
+    mean = sum(total) / width;
+    for (long i = 0; i < width; i += LANES) save(x + i, load(x + i, width - i) - mean, width - i);
+  }
+  floats squares{};
+  for (long i = 0; i < width; i += LANES) squares += load(x + i, width - i) * load(x + i, width - i);
+  float scale = 1 / std::sqrt(sum(squares) / width + eps);
+  for (long i = 0; i < width; i += LANES) {
+    floats scaled = load(x + i, width - i) * scale * load(weight + i, width - i);
+    save(x + i, bias ? scaled + load(bias + i, width - i) : scaled, width - i);
+  }
+}
+
+extern "C" void normalize(const element* x, element* residual, const float* weight, const float* bias,
+                          element* out, long tokens, long width, double eps) {
+#pragma omp parallel if (tokens * width > PARALLEL_FROM)
+  {
+    std::vector<float> row(width);
+#pragma omp for
+    for (long token = 0; token < tokens; token++) {
+      for (long i = 0, at = token * width; i < width; i += LANES, at += LANES) {
+        floats value = load(x + at, width - i);
+        if (residual) {
+          value = rounded(value + load(residual + at, width - i));
+          save(residual + at, value, width - i);
+        }
+        save(&row[i], value, width - i);
+      }
+      normalize_row(row.data(), width, weight, bias, eps);
+      convert(row.data(), out + token * width, width);
+    }
+  }
+}
+
+extern "C" void rotate(element* qk, const int32_t* positions, const float* angles, const float* query_weight,
+                       const float* key_weight, long tokens, long stride, long heads, long all_heads,
+                       long size, double eps) {
+  long half = size / 2;
+#pragma omp parallel if (tokens * all_heads * size > PARALLEL_FROM)
+  {
+    std::vector<float> row(size);
+#pragma omp for
+    for (long token = 0; token < tokens; token++) {
+      const float* angle = angles + positions[token] * size;
+      for (long head = 0; head < all_heads; head++) {
+        element* x = qk + token * stride + head * size;
+        convert(x, row.data(), size);
+        if (query_weight) normalize_row(row.data(), size, head < heads ? query_weight : key_weight, nullptr, eps);
+        for (long i = 0; i < half; i += LANES) {
+          floats first = load(&row[i], half - i), second = load(&row[half + i], half - i);
+          floats cos = load(angle + i, half - i), sin = load(angle + half + i, half - i);
+          save(x + i, first * cos - second * sin, half - i);
+          save(x + half + i, second * cos + first * sin, half - i);
+        }
+      }
+    }
+  }
+}
+
+extern "C" void gate(const element* gate_up, element* out, long tokens, long width, long silu) {
+#pragma omp parallel for if (tokens * width > PARALLEL_FROM)
+  for (long token = 0; token < tokens; token++) {
+    const element* row = gate_up + token * 2 * width;
+    for (long i = 0; i < width; i += LANES) {
+      floats x = load(row + i, width - i);
+      floats inner = silu ? x : 1.5957691216f * (x + 0.044715f * x * x * x);  // (1 + tanh z) / 2 = sigmoid 2z
+      save(out + token * width + i, x * sigmoid(inner) * load(row + width + i, width - i), width - i);
+    }
+  }
+}
+
+extern "C" void store(const element* keys, const element* values, element* key_cache, element* value_cache,
+                      const int32_t* slots, long tokens, long key_stride, long value_stride, long kv_heads,
+                      long page_size, long size) {
+#pragma omp parallel for if (tokens * kv_heads * size > PARALLEL_FROM)
+  for (long token = 0; token < tokens; token++) {
+    long slot = slots[token];
+    for (long head = 0; slot >= 0 && head < kv_heads; head++) {
+      long at = ((slot / page_size * kv_heads + head) * page_size + slot % page_size) * size;
+      memcpy(key_cache + at, keys + token * key_stride + head * size, size * sizeof(element));
+      memcpy(value_cache + at, values + token * value_stride + head * size, size * sizeof(element));
+    }
+  }
+}

@@ -1,0 +1,74 @@
+// Temperature, top-p, min-p and the seeded draw, by the method of the Triton kernel.
+#include <vector>
+
+#include "vectors.h"
+
+// Uniform in (0, 1), from the key and the token alone.
+INLINE floats uniform(uint64_t key, long first_token) {
+  words bits;
+  for (int lane = 0; lane < LANES; lane++) bits[lane] = first_token + lane;
+  for (uint32_t half : {uint32_t(key), uint32_t(key >> 32)}) {
+    bits ^= half;
+    bits = (bits ^ bits >> 16) * 0x7FEB352Du;
+    bits = (bits ^ bits >> 15) * 0x846CA68Bu;
+    bits ^= bits >> 16;
+  }
+  floats u = (__builtin_convertvector(bits, floats) + 0.5f) * 0x1p-32f;
+  return u < 1 - 0x1p-24f ? u : splat(1 - 0x1p-24f);
+}
+
+// The total weight of the tokens whose logit is above `logit`.
+static float mass(const float* x, const float* weights, long count, float logit) {
+  floats total{};
+  for (long i = 0; i < count; i += LANES) total += load(x + i) > logit ? load(weights + i) : floats{};
+  return sum(total);
+}
+
+// `x` is padded with -infinity to whole vectors.
+static int32_t choose_row(const float* x, float* weights, long count, const float* settings, uint64_t key) {
+  float temperature = settings[0], top_p = settings[1], min_p = settings[2], floor = settings[3];
+  floats peaks = splat(-INFINITY);
+  for (long i = 0; i < count; i += LANES) {
+    floats value = load(x + i);
+    peaks = larger(peaks, value == value ? value : splat(INFINITY));
+  }
+  float peak = largest(peaks);
+  if (std::isinf(peak)) return -1;
+  if (temperature == 0) return std::find(x, x + count, peak) - x;
+
+  for (long i = 0; i < count; i += LANES) {
+    floats value = load(x + i);
+    save(weights + i, value >= floor ? exponential((value - peak) / temperature) : floats{});
+  }
+  float allowed_mass = top_p * mass(x, weights, count, -INFINITY);
+  for (float ruled_out = -INFINITY;;) {
+    // The largest log(weight) + Gumbel is the smallest wait / weight, with wait = -log(1 - u) >= u.
+    long token = 0;
+    float soonest = INFINITY;
+    for (long i = 0; i < count; i += LANES) {
+      floats u = uniform(key, i), weight = load(weights + i);
+      ints rivals = (load(x + i) > ruled_out) & (weight >= min_p) & (u < soonest * weight);
+      if (sum(__builtin_convertvector(rivals, floats)) == 0) continue;
+      for (int lane = 0; lane < LANES; lane++) {
+        float wait = rivals[lane] ? -std::log1p(-u[lane]) / weight[lane] : INFINITY;
+        if (wait < soonest) soonest = wait, token = i + lane;
+      }
+    }
+    if (top_p >= 1 || x[token] == peak || mass(x, weights, count, x[token]) < allowed_mass) return token;
+    ruled_out = x[token];
+  }
+}
+
+extern "C" void choose(const element* logits, const float* settings, const uint64_t* keys, int32_t* tokens,
+                       long rows, long vocabulary) {
+  long count = (vocabulary + LANES - 1) / LANES * LANES;
+#pragma omp parallel if (rows > 1)
+  {
+    std::vector<float> x(count, -INFINITY), weights(count);
+#pragma omp for schedule(dynamic)
+    for (long row = 0; row < rows; row++) {
+      convert(logits + row * vocabulary, x.data(), vocabulary);
+      tokens[row] = choose_row(x.data(), weights.data(), count, settings + row * 4, keys[row]);
+    }
+  }
+}

@@ -1,0 +1,93 @@
+// Portable vector arithmetic. ELEMENT is how tensors are stored: 0 float32, 1 bfloat16, 2 float16.
+#pragma once
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX512F__)
+constexpr int LANES = 16;
+#elif defined(__AVX2__)
+constexpr int LANES = 8;
+#else
+constexpr int LANES = 4;
+#endif
+
+typedef float floats __attribute__((vector_size(LANES * 4)));
+typedef int32_t ints __attribute__((vector_size(LANES * 4)));
+typedef uint32_t words __attribute__((vector_size(LANES * 4)));
+typedef float quad __attribute__((vector_size(16)));
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+INLINE floats splat(float x) { return x - floats{}; }
+INLINE floats larger(floats a, floats b) { return a > b ? a : b; }
+
+// `count` is below LANES only at the end of a row. The missing lanes read as zero.
+template <class Vector, class T> INLINE Vector read(const T* from, long count) {
+  Vector x{};
+  if (count >= LANES) memcpy(&x, from, sizeof x);
+  else memcpy(&x, from, count * sizeof(T));
+  return x;
+}
+template <class Vector, class T> INLINE void write(T* to, Vector x, long count) {
+  if (count >= LANES) memcpy(to, &x, sizeof x);
+  else memcpy(to, &x, count * sizeof(T));
+}
+INLINE floats load(const float* from, long count = LANES) { return read<floats>(from, count); }
+INLINE void save(float* to, floats x, long count = LANES) { write(to, x, count); }
+
+#if ELEMENT == 0
+typedef float element;
+INLINE floats rounded(floats x) { return x; }
+#else
+#if ELEMENT == 1
+typedef uint16_t element;
+typedef element elements __attribute__((vector_size(LANES * 2)));
+INLINE floats widen(elements x) { return (floats)(__builtin_convertvector(x, words) << 16); }
+INLINE elements narrow(floats x) {
+  words bits = (words)x;
+  bits = x == x ? bits + 0x7FFF + (bits >> 16 & 1) : words{} + 0x7FC00000;
+  return __builtin_convertvector(bits >> 16, elements);
+}
+#else
+typedef _Float16 element;
+typedef element elements __attribute__((vector_size(LANES * 2)));
+INLINE floats widen(elements x) { return __builtin_convertvector(x, floats); }
+INLINE elements narrow(floats x) { return __builtin_convertvector(x, elements); }
+#endif
+INLINE floats rounded(floats x) { return widen(narrow(x)); }
+INLINE floats load(const element* from, long count = LANES) { return widen(read<elements>(from, count)); }
+INLINE void save(element* to, floats x, long count = LANES) { write(to, narrow(x), count); }
+#endif
+
+template <class From, class To> INLINE void convert(const From* from, To* to, long count) {
+  for (long i = 0; i < count; i += LANES) save(to + i, load(from + i, count - i), count - i);
+}
+
+INLINE float sum(floats x) {
+  union { floats whole; quad parts[LANES / 4]; } split{x};
+  quad total = split.parts[0];
+  for (int i = 1; i < LANES / 4; i++) total += split.parts[i];
+  return (total[0] + total[2]) + (total[1] + total[3]);
+}
+
+INLINE float largest(floats x) {
+  float most = x[0];
+  for (int i = 1; i < LANES; i++) most = std::max(most, x[i]);
+  return most;
+}
+
+// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, good to float32's precision. NaN stays NaN.
+INLINE floats exponential(floats x) {
+  x = x > 88.f ? splat(88.f) : x;
+  floats shifted = x * 1.44269504f + 12582912.f;  // adding 1.5 * 2^23 leaves n in the low bits
+  floats n = shifted - 12582912.f;
+  floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
+  floats series = splat(1.f / 5040);
+  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
+  return x < -87.f ? floats{} : series * (floats)(((words)shifted + 127) << 23);
+}
+
+INLINE floats sigmoid(floats x) { return 1.f / (1.f + exponential(-x)); }

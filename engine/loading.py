@@ -1,0 +1,122 @@
+"""Loads a checkpoint with transformers, and works out its facts."""
+
+import hashlib
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import transformers
+
+from . import checkpoint
+from .devices import claim_device, default_dtype
+from .embedding import read_recipe
+from .files import ModelFiles
+from .model_info import Backend, Dtype, EngineOptions, Kind, ModelError, ModelInfo
+from .networks import is_causal, packing_obstacle
+from .networks.heads import Pooler
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Loaded:
+    """A transformers model on its device. An engine takes it apart, so it serves only one."""
+
+    model: Any
+    info: ModelInfo
+    tokenizer: Any = None  # needed for stop strings and grammars
+    pooler: Pooler | None = None  # an embedding model's
+
+
+def load(options: EngineOptions) -> Loaded:
+    device = claim_device(options.device)
+    files = ModelFiles(options)
+    kind = options.kind or checkpoint.kind_of(files)
+    source: dict[str, Any] = {"revision": files.commit, "trust_remote_code": options.trust_remote_code}
+    with _explained(files):
+        config = transformers.AutoConfig.from_pretrained(files.name, **source)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(files.name, **source)
+    tokenizer.chat_template = template = options.chat_template or tokenizer.chat_template
+    recipe = read_recipe(files, config, device) if kind == "embedding" else None
+
+    # A decoder's tokenizer often states a length that has nothing to do with the model's.
+    trusted = kind == "embedding" or config.is_encoder_decoder or (kind == "reward" and not is_causal(config))
+    usual = tokenizer.model_max_length if trusted and tokenizer.model_max_length < 2**24 else None
+    info = ModelInfo(
+        kind=kind,
+        revision=files.revision(),
+        dtype=options.dtype or default_dtype(config.dtype, device),
+        backend=_choose_backend(config, kind, options),
+        max_length=checkpoint.max_length(config, (recipe and recipe.max_length) or usual, options),
+        vocab_size=config.get_text_config().vocab_size,
+        template_hash=hashlib.sha256(str(template).encode()).hexdigest()[:16] if template else None,
+        encoder_decoder=kind == "generation" and config.is_encoder_decoder,
+        output_size=config.num_labels if kind == "reward" else 0,
+    )
+    if kind == "generation":
+        generation = files.read_json("generation_config.json")
+        stops = checkpoint.stop_token_ids(generation, config, tokenizer, options)
+        info = replace(info, stop_token_ids=stops, sampling_defaults=checkpoint.sampling_defaults(generation))
+    elif recipe:
+        info = replace(
+            info,
+            output_size=recipe.dimensions,
+            normalized=recipe.normalized,
+            prompts=recipe.prompts,
+            default_prompt_name=recipe.default_prompt_name,
+            pool_prompt=recipe.pool_prompt,
+            lower_case=recipe.lower_case,
+        )
+    model = load_weights(files, config, kind, info.dtype, options.trust_remote_code).to(device)
+    return Loaded(model, info, tokenizer, recipe.pooler if recipe else None)
+
+
+def load_weights(files: ModelFiles, config: Any, kind: Kind, dtype: Dtype, trust_remote_code: bool) -> Any:
+    """Plain transformers' model, refused if any of its weights would be random."""
+    auto: Any = {
+        ("generation", False): transformers.AutoModelForCausalLM,
+        ("generation", True): transformers.AutoModelForSeq2SeqLM,
+        ("embedding", False): transformers.AutoModel,
+        ("embedding", True): transformers.AutoModelForTextEncoding,
+    }.get((kind, config.is_encoder_decoder), transformers.AutoModelForSequenceClassification)
+    softcapped = getattr(config.get_text_config(), "attn_logit_softcapping", None)  # which only eager applies
+    with _explained(files):
+        model, report = auto.from_pretrained(
+            files.name,
+            revision=files.commit,
+            trust_remote_code=trust_remote_code,
+            dtype=getattr(torch, dtype),
+            attn_implementation="eager" if softcapped else None,
+            output_loading_info=True,
+        )
+    if missing := sorted(
+        name for name in report["missing_keys"] if kind != "embedding" or "pooler" not in name
+    ):
+        raise ModelError(f"{files.name} is no {kind} model: it has no weights for {', '.join(missing[:3])}")
+    return model.eval().requires_grad_(False)
+
+
+def _choose_backend(config: Any, kind: Kind, options: EngineOptions) -> Backend:
+    remote = options.trust_remote_code and getattr(config, "auto_map", None)
+    obstacle = "it brings its own code" if remote else packing_obstacle(config, kind == "generation")
+    if obstacle and options.backend == "packed":
+        raise ModelError(f"{options.model} cannot use the packed back end: {obstacle}")
+    backend = options.backend or ("padded" if obstacle else "packed")
+    log.info("%s runs on the %s back end%s", options.model, backend, f": {obstacle}" if obstacle else "")
+    return backend
+
+
+@contextmanager
+def _explained(files: ModelFiles) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        if "trust_remote_code" in str(error):
+            raise ModelError(
+                f"{files.name} brings its own code; allow that with --trust-remote-code"
+            ) from error
+        reason = str(error).strip().partition("\n")[0]
+        raise ModelError(f"cannot load {files.name}: {reason}") from error

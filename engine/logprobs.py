@@ -1,0 +1,37 @@
+"""Raw log-probabilities of chosen or given tokens."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .requests import Logprobs
+from .transfers import Download, upload
+
+_PROMPT_BLOCK = 128  # positions whose logits exist at one time, however long the prompt
+
+
+def _measure(logits: Tensor, tokens: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+    logprobs = logits.float().log_softmax(-1)
+    return logprobs.gather(1, tokens[:, None].long())[:, 0], *logprobs.topk(min(top, logits.shape[1]))
+
+
+def of_tokens(logits: Tensor, tokens: Tensor, top: int) -> Download:
+    return Download(*_measure(logits, tokens, top))
+
+
+def of_prompt(head: Callable[[Tensor], Tensor], hidden: Tensor, following: list[int], top: int) -> Download:
+    """Each hidden state's logprob of the token that follows it."""
+    tokens = upload(following, np.int64, hidden.device)
+    pairs = zip(hidden.split(_PROMPT_BLOCK), tokens.split(_PROMPT_BLOCK), strict=True)
+    blocks = [_measure(head(states), targets, top) for states, targets in pairs]
+    return Download(*(torch.cat(column) for column in zip(*blocks, strict=True)))
+
+
+def read(download: Download) -> list[Logprobs]:
+    columns = (column.tolist() for column in download.wait())
+    return [
+        Logprobs(logprob, tuple(zip(top_ids, top_logprobs, strict=True)))
+        for logprob, top_logprobs, top_ids in zip(*columns, strict=True)
+    ]

@@ -1,0 +1,95 @@
+"""From last hidden states to answers: next-token logits, embeddings and class logits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..requests import Request
+from ..transfers import upload
+from .linear import Linear
+
+Head = Callable[[Tensor], Tensor]
+
+
+def language_head(model: Any) -> Head:
+    linear = Linear(model.get_output_embeddings())
+    softcap = getattr(model.config, "final_logit_softcapping", None)
+    if not softcap:
+        return linear.forward
+    return lambda hidden: linear.forward(hidden).div_(softcap).tanh_().mul_(softcap)
+
+
+@dataclass(frozen=True, slots=True)
+class Pooler:
+    """Turns each row's hidden states into one vector, and that into the answer."""
+
+    modes: tuple[str, ...]  # as sentence-transformers names them; several are put side by side
+    head: Head  # takes and returns float32
+    pad_id: int | None = None  # a decoder is scored at its last token that is not this
+
+    def read_length(self, request: Request) -> int:
+        """The length up to the token at which `lasttoken` reads."""
+        length = len(request.token_ids)
+        while length > 1 and request.token_ids[length - 1] == self.pad_id:
+            length -= 1
+        return length
+
+    def __call__(self, hidden: Tensor, requests: list[Request]) -> Tensor:
+        """`hidden` holds the requests' tokens end to end."""
+        lengths = np.array([len(request.token_ids) for request in requests])
+        starts = lengths.cumsum() - lengths
+        skipped = np.minimum([request.pool_from for request in requests], lengths - 1)
+        pooled = []
+        for mode in self.modes:
+            if mode in ("cls", "lasttoken"):
+                offsets = (
+                    skipped if mode == "cls" else [self.read_length(request) - 1 for request in requests]
+                )
+                pooled.append(hidden[upload(starts + offsets, np.int64, hidden.device)].float())
+                continue
+            counts = lengths - skipped
+            bags = counts.cumsum() - counts
+            positions = np.arange(counts.sum()) + np.repeat(skipped - bags, counts)
+            weights = None
+            if mode == "weightedmean":
+                weights = (positions + 1) / np.repeat(np.add.reduceat(positions + 1, bags), counts)
+            elif mode == "mean_sqrt_len_tokens":
+                weights = np.repeat(counts**-0.5, counts)
+            pooled.append(
+                functional.embedding_bag(
+                    upload(positions + np.repeat(starts, counts), np.int64, hidden.device),
+                    hidden.float(),
+                    upload(bags, np.int64, hidden.device),
+                    mode=mode if weights is None else "sum",
+                    per_sample_weights=None
+                    if weights is None
+                    else upload(weights, np.float32, hidden.device),
+                )
+            )
+        return self.head(torch.cat(pooled, dim=1))
+
+
+def classifier(model: Any) -> Pooler:
+    """A classification model's own head, applied for each row. Its forward pass would see just one row."""
+    config = model.config
+    match config.model_type:
+        case "bert":
+            pool, label = model.bert.pooler.float(), model.classifier.float()
+            return Pooler(("cls",), lambda x: label(pool(x[:, None])))
+        case "roberta" | "xlm-roberta":
+            label = model.classifier.float()
+            return Pooler(("cls",), lambda x: label(x[:, None]))
+        case "distilbert":
+            layers = torch.nn.Sequential(model.pre_classifier, torch.nn.ReLU(), model.classifier)
+            return Pooler(("cls",), layers.float())
+        case "modernbert":
+            return Pooler(
+                (config.classifier_pooling,), torch.nn.Sequential(model.head, model.classifier).float()
+            )
+        case _:
+            return Pooler(("lasttoken",), model.score.float(), config.get_text_config().pad_token_id)

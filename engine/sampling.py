@@ -1,0 +1,179 @@
+"""From logits to each sequence's next token, and whether it ends there. Every back end samples here."""
+
+import hashlib
+from collections import Counter
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import logprobs
+from .grammar import Grammars
+from .kernels.interface import Choosing, Kernels
+from .model_info import ModelInfo
+from .requests import Failed, Logprobs, Sampling
+from .sequences import Pending, Sequence
+from .transfers import Download, upload
+
+_Rows = list[tuple[Sequence, Sampling]]
+
+
+class Draw(NamedTuple):
+    """Tokens that the device may still be choosing."""
+
+    rows: _Rows
+    tokens: Tensor
+    download: Download
+    logprobs: Download | None  # for the rows that want them
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels, tokenizer: Any, info: ModelInfo) -> None:
+        self.generated_tokens = 0
+        self._kernels = kernels
+        self._tokenizer = tokenizer
+        self._grammars = Grammars(tokenizer, info.vocab_size, info.stop_token_ids)
+
+    def start(self, pending: Pending) -> list[Sequence]:
+        """The request's sequences; none if it has failed."""
+        request, sampling = pending.request, pending.request.sampling
+        assert sampling
+        sequences = [
+            Sequence(pending, index, list(request.token_ids)) for index in range(pending.sequence_count)
+        ]
+        for sequence in sequences:
+            digest = hashlib.blake2b(f"{sampling.seed}/{sequence.index}".encode(), digest_size=8).digest()
+            sequence.noise_seed = int.from_bytes(digest, "little")
+            if sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1:
+                sequence.counts = Counter(dict.fromkeys(request.token_ids, 0))
+            if sampling.grammar:
+                sequence.matcher = self._grammars.start(sampling.grammar)
+                if _grammar_failed(sequence):
+                    return []
+        return sequences
+
+    def draw(self, logits: Tensor, sequences: list[Sequence]) -> Draw:
+        """Start choosing a token for each sequence, whose earlier tokens must all have been accepted."""
+        rows = [
+            (sequence, sampling) for sequence in sequences if (sampling := sequence.pending.request.sampling)
+        ]
+        adjusted = self._adjust(logits, rows)
+        tokens = self._kernels.choose(adjusted, _choosing(adjusted, rows))
+        safe_tokens = tokens.clamp(min=0)
+        measured = None
+        if tops := {
+            row: top for row, (_, sampling) in enumerate(rows) if (top := sampling.logprobs) is not None
+        }:
+            chosen = upload(list(tops), np.int64, logits.device)
+            measured = logprobs.of_tokens(logits[chosen], safe_tokens[chosen], max(tops.values()))
+        for row, sequence in enumerate(sequences):
+            sequence.awaited_row = row
+        return Draw(rows, safe_tokens, Download(tokens), measured)
+
+    def accept(self, draw: Draw) -> list[Sequence]:
+        """Append the drawn tokens and finish the sequences that end. Returns those that had no finite logits."""
+        spoiled = []
+        measured = iter(logprobs.read(draw.logprobs) if draw.logprobs else ())
+        for (sequence, sampling), token in zip(draw.rows, draw.download.wait()[0].tolist(), strict=True):
+            sequence.awaited_row = -1
+            entry = None if sampling.logprobs is None else next(measured)
+            if not sequence.alive:
+                continue
+            if token < 0:
+                spoiled.append(sequence)
+                continue
+            if entry:
+                sequence.logprobs.append(Logprobs(entry.logprob, entry.top[: sampling.logprobs]))
+            self._append(sequence, sampling, token)
+        return spoiled
+
+    def _append(self, sequence: Sequence, sampling: Sampling, token: int) -> None:
+        self.generated_tokens += 1
+        sequence.tokens.append(token)
+        if sequence.counts is not None:
+            sequence.counts[token] += 1
+        if sequence.matcher:
+            sequence.matcher.consume_token(token)
+            if _grammar_failed(sequence):
+                return
+        if (
+            token in sampling.stop_token_ids
+            or (sequence.matcher and sequence.matcher.is_stopped())
+            or (sampling.stop and self._ends_in_stop_text(sequence, sampling.stop))
+        ):
+            sequence.finish("stop")
+        elif len(sequence.tokens) == sequence.max_length:
+            sequence.finish("length")
+
+    def _ends_in_stop_text(self, sequence: Sequence, stops: tuple[str, ...]) -> bool:
+        """A token is at least a byte, so only a short tail can hold a new match."""
+        reach = 4 * max(map(len, stops)) + 4
+        start = max(sequence.prompt_length, len(sequence.tokens) - reach)
+        # Some tokenizers drop the space before a text's first token, so decode from one token earlier.
+        lead, tail = (
+            self._tokenizer.decode(sequence.tokens[start - 1 : end], clean_up_tokenization_spaces=False)
+            for end in (start, None)
+        )
+        text = tail.removeprefix(lead)
+        return any(stop in text for stop in stops)
+
+    def _adjust(self, logits: Tensor, rows: _Rows) -> Tensor:
+        """Apply biases, penalties and grammars, in that order, to a copy of the logits."""
+        biases = [(row, token, bias) for row, (_, s) in enumerate(rows) for token, bias in s.logit_bias]
+        counted = [(row, sequence.counts, s) for row, (sequence, s) in enumerate(rows) if sequence.counts]
+        matchers = {row: sequence.matcher for row, (sequence, _) in enumerate(rows) if sequence.matcher}
+        if not (biases or counted or matchers):
+            return logits
+        logits, device = logits.to(torch.float32, copy=True), logits.device
+        flat, width = logits.view(-1), logits.shape[1]
+        if biases:
+            places = upload([row * width + token for row, token, _ in biases], np.int64, device)
+            flat.index_add_(0, places, upload([bias for _, _, bias in biases], np.float32, device))
+        if counted:
+            sizes = [len(counts) for _, counts, _ in counted]
+            seen = [np.fromiter(counts, np.int64) + row * width for row, counts, _ in counted]
+            times = np.concatenate([np.fromiter(counts.values(), np.float32) for _, counts, _ in counted])
+            penalties = [
+                (s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for _, _, s in counted
+            ]
+            repetition, frequency, presence = np.repeat(penalties, sizes, axis=0).T
+            scale, shift = upload(
+                [repetition, frequency * times + presence * (times > 0)], np.float32, device
+            )
+            places = upload(np.concatenate(seen), np.int64, device)
+            before = flat[places]
+            flat[places] = torch.where(before < 0, before * scale, before / scale) - shift
+        if matchers:
+            bound = upload(list(matchers), np.int64, device)
+            forbidden = self._grammars.forbidden(list(matchers.values()), device)
+            logits[bound] = logits[bound].masked_fill_(forbidden, -torch.inf)
+        return logits
+
+
+def _grammar_failed(sequence: Sequence) -> bool:
+    if sequence.matcher and sequence.matcher.is_error():
+        reason = sequence.matcher.get_error().partition("\n")[0]
+        sequence.pending.finish(Failed("invalid_grammar", f"the output format cannot be enforced: {reason}"))
+    return sequence.pending.closed
+
+
+def _choosing(logits: Tensor, rows: _Rows) -> Choosing:
+    device, vocabulary = logits.device, logits.shape[1]
+    settings = upload([(s.temperature, s.top_p, s.min_p, -np.inf) for _, s in rows], np.float32, device)
+    if limits := {
+        row: s.top_k for row, (_, s) in enumerate(rows) if s.temperature and 0 < s.top_k < vocabulary
+    }:
+        limited, ranks = upload([list(limits), list(limits.values())], np.int64, device)
+        candidates = logits if len(limits) == len(rows) else logits[limited]
+        floors = candidates.topk(max(limits.values())).values.gather(1, ranks[:, None] - 1)
+        settings[:, 3].index_copy_(0, limited, floors[:, 0].float())
+
+    # SplitMix64 of (seed, position): a draw never depends on its neighbours or on earlier tries.
+    keys = np.array([sequence.noise_seed for sequence, _ in rows], np.uint64)
+    keys += np.array([len(sequence.tokens) for sequence, _ in rows], np.uint64) * np.uint64(
+        0x9E3779B97F4A7C15
+    )
+    keys = (keys ^ keys >> 30) * np.uint64(0xBF58476D1CE4E5B9)
+    keys = (keys ^ keys >> 27) * np.uint64(0x94D049BB133111EB)
+    return Choosing(settings, upload((keys ^ keys >> 31).view(np.int64), np.int64, device))
