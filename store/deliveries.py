@@ -117,7 +117,7 @@ def receivers_due(database: Database) -> list[Receiver]:
 def claim(database: Database, receiver: Receiver, lease_seconds: float) -> Delivery | None:
     """The receiver's oldest due delivery. It falls due again after `lease_seconds`, should the sender die."""
     oldest = (
-        select(deliveries, NOW.label("now"), endpoints.c["secret", "old_secret", "old_secret_expires_at"])
+        select(deliveries, NOW.label("now"), *endpoints.c["secret", "old_secret", "old_secret_expires_at"])
         .outerjoin(endpoints)
         .where(_DUE, deliveries.c.owner == receiver.owner, deliveries.c.url == receiver.url)
         .order_by(deliveries.c.next_attempt_at)

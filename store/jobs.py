@@ -84,11 +84,10 @@ class Job:
 
     @classmethod
     def of(cls, record: Row[Any]) -> Self:
-        values = {name: getattr(record, name) for name in jobs.columns.keys()}  # noqa: SIM118
+        values = dict(zip(record._fields, record, strict=True))
         errors = record.errors and [LineError(**error) for error in record.errors]
-        return cls(
-            **values | {"status": Status(record.status), "spec": JobSpec.load(record.spec), "errors": errors}
-        )
+        values.update(status=Status(record.status), spec=JobSpec.load(record.spec), errors=errors)
+        return cls(**values)
 
 
 def get(database: Database, owner: str, job_id: str) -> Job:
@@ -106,13 +105,13 @@ def find(connection: Connection, owner: str, job_id: str, *, lock: bool = False)
     return Job.of(record)
 
 
-def repeated(connection: Connection, new: NewJob) -> Job | None:
+def repeated(connection: Connection, owner: str, key: str | None, request_hash: str | None) -> Job | None:
     """The job that an earlier request with this idempotency key made."""
-    if new.idempotency_key is None:
+    if key is None:
         return None
-    same_key = select(jobs).where(jobs.c.owner == new.owner, jobs.c.idempotency_key == new.idempotency_key)
+    same_key = select(jobs).where(jobs.c.owner == owner, jobs.c.idempotency_key == key)
     record = connection.execute(same_key).first()
-    if record and record.request_hash != new.request_hash:
+    if record and record.request_hash != request_hash:
         message = f"this Idempotency-Key made {record.id} from a different request; use a new key"
         raise RequestError(message, code="idempotency_key_reused")
     return Job.of(record) if record else None

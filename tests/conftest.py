@@ -8,6 +8,15 @@ for variable in [name for name in os.environ if name.startswith("BATCHYARD_")]:
     del os.environ[variable]  # the tests must never reach a developer's own service
 
 
+def pytest_addoption(parser):
+    parser.addoption("--fault-rounds", type=int, default=1, help="repeat each fault with this many seeds")
+
+
+def pytest_generate_tests(metafunc):
+    if "fault_seed" in metafunc.fixturenames:
+        metafunc.parametrize("fault_seed", range(metafunc.config.getoption("fault_rounds")))
+
+
 @pytest.fixture(scope="session")
 def postgres():
     from support.servers import Postgres
@@ -45,3 +54,12 @@ def database(settings):
     migrate(database)
     yield database
     database.close()
+
+
+@pytest.fixture
+def yard(settings, database):
+    from support.yard import Yard
+
+    yard = Yard(settings, database)
+    yield yard
+    yard.intake.close()

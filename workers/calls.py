@@ -47,7 +47,7 @@ class Calls:
         return response["status_code"], response["body"]
 
     async def _result(self, job: Job) -> bytes:
-        self._waiting[job.number] = answer = asyncio.get_running_loop().create_future()
+        answer = self._waiting[job.number] = asyncio.Future[bytes]()
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
         try:

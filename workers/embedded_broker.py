@@ -12,13 +12,13 @@ _PEEK = """
 """
 
 
-class Channel(base.Channel):  # type: ignore[misc]
+class Channel(base.Channel):
     def _engine_from_config(self) -> Engine:
         engine = create_engine(self.connection.client.hostname, connect_args={"timeout": 30})
         event.listen(engine, "connect", _prepare)
         return engine
 
-    def _get(self, queue: str) -> Any:
+    def _get(self, queue: str, timeout: float | None = None) -> Any:
         # kombu's own look takes the write lock and goes through the ORM: 4% of a core for each idle process.
         connection = self.session.bind.raw_connection()
         try:
@@ -32,7 +32,7 @@ class Channel(base.Channel):  # type: ignore[misc]
         return message
 
 
-class Transport(base.Transport):  # type: ignore[misc]
+class Transport(base.Transport):
     Channel = Channel
     polling_interval = 0.05
 

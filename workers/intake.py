@@ -44,14 +44,14 @@ class Intake:
             make_plan(self.settings, new.spec, given) if plan_here else nullcontext() as plan,
             self.database.write() as connection,
         ):
-            job = jobs.repeated(connection, new)
+            job = jobs.repeated(connection, new.owner, new.idempotency_key, new.request_hash)
             if job:
                 return job
             if not new.synchronous:
                 self._check_room(connection, new.owner, len(given) or 1)
             job = jobs.create(connection, new)
             if job is None:  # its twin was quicker
-                job = jobs.repeated(connection, new)
+                job = jobs.repeated(connection, new.owner, new.idempotency_key, new.request_hash)
                 assert job is not None
                 return job
             rows.add(connection, job, given)
