@@ -9,7 +9,7 @@ from ..protocol.pages import Page, WholeList
 from ..store import jobs, reports
 from .dependencies import After, Db, Limit, Owner, Parts
 from .job_view import describe, describe_all
-from .submission import submit_batch, submit_job
+from .submission import submit
 
 router = APIRouter(prefix="/v1", tags=["jobs"])
 
@@ -30,14 +30,14 @@ OwnJob = Annotated[jobs.Job, Depends(_own_job)]
 def create_job(
     request: JobRequest, service: Parts, owner: Owner, idempotency_key: IdempotencyKey = None
 ) -> JobObject:
-    return describe(service.database, submit_job(service, owner, request, idempotency_key))
+    return describe(service.database, submit(service, owner, request, idempotency_key))
 
 
 @router.post("/batches")
 def create_batch(
     request: BatchRequest, service: Parts, owner: Owner, idempotency_key: IdempotencyKey = None
 ) -> JobObject:
-    return describe(service.database, submit_batch(service, owner, request, idempotency_key))
+    return describe(service.database, submit(service, owner, request, idempotency_key))
 
 
 @router.get("/jobs")

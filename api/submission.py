@@ -12,11 +12,11 @@ from ..protocol.bodies import ENDPOINT_KINDS, Endpoint, check_params
 from ..protocol.errors import RequestError
 from ..protocol.jobs import BatchRequest, JobRequest, Submission, window_seconds
 from ..protocol.limits import past_limit
-from ..protocol.lines import FileError, read_rows
+from ..protocol.lines import FileError, line_too_long, read_rows
 from ..protocol.rows import read_object
 from ..protocol.spec import ENDPOINTS, JobKind, JobSpec, format_of
 from ..protocol.templates import check_template
-from ..store import files, models
+from ..store import files, jobs, models
 from ..store.jobs import Job, NewJob
 from ..workers.addresses import check_url
 from .dependencies import Service
@@ -24,47 +24,62 @@ from .dependencies import Service
 ROWS_SEARCHED_FOR_MODEL = 1000
 
 
-def submit_job(service: Service, owner: str, request: JobRequest, idempotency_key: str | None) -> Job:
-    limit = service.settings.max_inline_rows
-    if len(request.inputs or ()) > limit:
-        message = past_limit("`inputs` has too many rows, so upload a file", "max_inline_rows", limit)
-        raise RequestError(message, code="too_many_rows", param="inputs")
-    spec = _job_spec(service, request)
-    if request.input_file_id is not None:
-        spec = _with_format(service, spec, _input_file(service, owner, request.input_file_id))
-    new = _new_job(service, owner, request, spec, idempotency_key)
-    new = replace(new, input_file_id=request.input_file_id, dry_run=request.dry_run)
-    return service.intake.submit(new, [strict_json.dumps(row) for row in request.inputs or ()])
-
-
-def submit_batch(service: Service, owner: str, request: BatchRequest, idempotency_key: str | None) -> Job:
-    file = _input_file(service, owner, request.input_file_id)
-    kind, model = ENDPOINT_KINDS[request.endpoint], _model_named_in(service, file)
-    spec = JobSpec(kind, model, request.endpoint, endpoint_fixed=True, batch=True)
-    new = _new_job(service, owner, request, spec, idempotency_key)
-    return service.intake.submit(replace(new, input_file_id=file.id))
-
-
-def _new_job(service: Service, owner: str, request: Submission, spec: JobSpec, key: str | None) -> NewJob:
+def submit(
+    service: Service, owner: str, request: JobRequest | BatchRequest, idempotency_key: str | None
+) -> Job:
+    key, request_hash = (idempotency_key, _digest(request)) if idempotency_key else (None, None)
+    if key:  # asked first, because a repeat must succeed even if its file has been deleted since
+        with service.database.read() as connection:
+            if earlier := jobs.repeated(connection, owner, key, request_hash):
+                return earlier
     if request.webhook_url is not None:
         check_url(request.webhook_url, service.settings.webhook_allow)
-    window = request.completion_window
-    return NewJob(
+    file = None if request.input_file_id is None else _input_file(service, owner, request.input_file_id)
+    if isinstance(request, BatchRequest):
+        assert file is not None
+        spec, rows, dry_run = _batch_spec(service, request, file), [], False
+    else:
+        spec, rows, dry_run = _job_spec(service, request), _inline_rows(service, request), request.dry_run
+        spec = _with_format(service, spec, file) if file else spec
+    window, output_lifetime = request.completion_window, request.output_expires_after
+    new = NewJob(
         owner,
         replace(spec, refused_rows_in_output=service.settings.refused_rows_in_output),
+        input_file_id=request.input_file_id,
         priority=request.priority,
         webhook_url=request.webhook_url,
         completion_window=window,
         window_seconds=window_seconds(window) if window else None,
         metadata=request.metadata,
-        output_expires_seconds=request.output_expires_after.seconds if request.output_expires_after else None,
-        idempotency_key=key or None,
-        request_hash=_digest(request) if key else None,
+        dry_run=dry_run,
+        output_expires_seconds=output_lifetime.seconds if output_lifetime else None,
+        idempotency_key=key,
+        request_hash=request_hash,
     )
+    return service.intake.submit(new, rows)
 
 
 def _digest(request: Submission) -> str:
-    return hashlib.sha256(json.dumps(request.model_dump(), sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(dict(request), sort_keys=True, default=dict).encode()).hexdigest()
+
+
+def _inline_rows(service: Service, request: JobRequest) -> list[bytes]:
+    inputs, limit = request.inputs or [], service.settings.max_inline_rows
+    if len(inputs) > limit:
+        message = past_limit("`inputs` has too many rows, so upload a file", "max_inline_rows", limit)
+        raise RequestError(message, code="too_many_rows", param="inputs")
+    rows = [strict_json.dumps(row) for row in inputs]
+    for line, row in enumerate(rows, 1):
+        if len(row) > service.settings.max_line_bytes:
+            raise RequestError(
+                line_too_long(line, service.settings).message, code="line_too_long", param="inputs"
+            )
+    return rows
+
+
+def _batch_spec(service: Service, request: BatchRequest, file: files.File) -> JobSpec:
+    kind, model = ENDPOINT_KINDS[request.endpoint], _model_named_in(service, file)
+    return JobSpec(kind, model, request.endpoint, endpoint_fixed=True, batch=True)
 
 
 def _job_spec(service: Service, request: JobRequest) -> JobSpec:

@@ -48,6 +48,7 @@ def small(tmp_path_factory):
         ({"kind": "best_of_n", "params": {"reward_model": "judge"}}, 400, "`n`"),
         ({"kind": "best_of_n", "params": {"n": 2, "reward_model": "embed"}}, 400, "needs one for reward"),
         ({"inputs": [{}] * 4}, 400, "BATCHYARD_MAX_INLINE_ROWS"),
+        ({"inputs": [{"text": "x" * 100}]}, 400, "BATCHYARD_MAX_LINE_BYTES"),
         ({"params": {"n": 3}}, 400, "BATCHYARD_MAX_N"),
         ({"system": "x" * 5000}, 413, "BATCHYARD_MAX_REQUEST_BYTES"),
         ({"inputs": json.loads("[" * 70 + "]" * 70)}, 400, "BATCHYARD_MAX_JSON_DEPTH"),

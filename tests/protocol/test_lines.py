@@ -3,6 +3,7 @@ import csv
 import gzip
 import io
 import json
+from itertools import pairwise
 
 import pytest
 from batchyard.protocol.lines import FileError, read_rows
@@ -115,9 +116,8 @@ def test_the_format_comes_from_the_end_of_the_name():
 
 
 any_text = st.text(st.characters(), max_size=8)
-names = st.sampled_from(
-    "body url method custom_id model messages prompt input text chosen rejected responses role content".split()  # noqa: SIM905
-)
+ENVELOPE_NAMES = ["body", "url", "method", "custom_id", "model", "messages", "role", "content"]
+names = st.sampled_from([*ENVELOPE_NAMES, "prompt", "input", "text", "chosen", "rejected", "responses"])
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | any_text,
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(names | any_text, inner, max_size=3),
@@ -139,7 +139,7 @@ def test_rows_do_not_depend_on_where_the_chunks_were_cut(rows, cuts, zipped):
     data = "\n".join(map(json.dumps, rows)).encode()
     data = gzip.compress(data) if zipped else data
     edges = [0, *sorted(cuts), len(data) + 200]
-    assert values(read_rows([data[a:b] for a, b in zip(edges, edges[1:], strict=False)], LIMITS)) == rows  # noqa: RUF007
+    assert values(read_rows([data[a:b] for a, b in pairwise(edges)], LIMITS)) == rows
 
 
 @quick

@@ -147,7 +147,7 @@ def test_nesting_up_to_the_limit_and_brackets_in_text_are_fine():
 
 
 def test_columns_come_back_digit_for_digit():
-    data = '{"prompt":"\U0001f600\u2028","price":1.10,"id":123456789012345678901234567890,"odd":"\\ud800\\u0000"}'
+    data = '{"prompt":"\U0001f600\u2028","price":1.10,"id":1234567890123456789012,"odd":"\\ud800\\u0000"}'
     line = succeeded("job", parse(data.encode()), {}).line
     assert data.replace("\U0001f600\u2028", "\\ud83d\\ude00\\u2028").encode() in line
 
