@@ -111,6 +111,9 @@ def _choose_backend(config: Any, kind: Kind, options: EngineOptions) -> Backend:
 
 @contextmanager
 def _explained(files: ModelFiles) -> Iterator[None]:
+    """One line of ours in place of transformers' reports and tracebacks."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
     try:
         yield
     except (OSError, ValueError, ImportError) as error:
@@ -120,3 +123,5 @@ def _explained(files: ModelFiles) -> Iterator[None]:
             ) from error
         reason = str(error).strip().partition("\n")[0]
         raise ModelError(f"cannot load {files.name}: {reason}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)

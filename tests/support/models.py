@@ -45,9 +45,10 @@ PADDED = {
     "deberta-v2": {**_ENCODER, "relative_attention": True, "pooler_hidden_size": 64, "type_vocab_size": 2},
     "t5": {"d_model": 64, "d_ff": 96, "d_kv": 16, "num_layers": 2, "num_heads": 4, "n_positions": MAX_LENGTH},
     "gpt_neox": _ENCODER,
+    "mamba": {"hidden_size": 64, "num_hidden_layers": 2},
 }
 _SHAPES = DECODERS | ENCODERS | PADDED
-_CHATTING = {*DECODERS, "gpt_neox"}
+_CHATTING = {*DECODERS, "gpt_neox", "mamba"}
 
 
 def tiny_model(family="llama", kind="generation", *, adds_bos=False, **config):

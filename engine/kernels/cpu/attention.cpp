@@ -39,7 +39,7 @@ struct Step {
 
   void finish(const Tile& tile, long token, long head, float* mixed, float peak, float total) const {
     if (total == 0) total = 1;
-    for (int i = 0; i < SIZE; i++) mixed[i] *= 1 / total;
+    for (int i = 0; i < SIZE; i += LANES) save(mixed + i, load(mixed + i, SIZE - i) * (1 / total), SIZE - i);
     long heads = kv_heads * GROUP;
     if (tile.part < 0) return convert(mixed, out + (token * heads + head) * SIZE, SIZE);
     long at = (token * max_parts + tile.part) * heads + head;

@@ -18,7 +18,7 @@ _ELEMENTS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _TARGET = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
 _FLAGS = (
     "-std=c++17",
-    "-O3",
+    "-O2",
     "-fno-strict-aliasing",
     "-ffp-contract=fast",
     "-fno-math-errno",

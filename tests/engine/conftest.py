@@ -1,0 +1,40 @@
+"""These tests need only torch, transformers, triton and pytest, so that they also run on a bare GPU image."""
+
+import os
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
+
+ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+
+class Target(NamedTuple):
+    name: str
+    device: torch.device
+    kernels: Any
+
+
+def _target(name):
+    if name == "interpreter" and torch.cuda.is_available():
+        pytest.skip("Triton runs on the GPU here")
+    if name == "interpreter":
+        pytest.importorskip("triton")
+    module = {"cpp": "cpu", "torch": "twins"}.get(name, "gpu")
+    device = torch.device("cuda" if name == "gpu" else "cpu")
+    return Target(name, device, import_module(f"batchyard.engine.kernels.{module}"))
+
+
+@pytest.fixture(params=["cpp", "interpreter", pytest.param("gpu", marks=ON_GPU)])
+def target(request):
+    """Each set of kernels that has to match the torch twins."""
+    return _target(request.param)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=ON_GPU)])
+def device(request):
+    return request.param
