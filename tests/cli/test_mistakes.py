@@ -2,13 +2,10 @@
 
 import shlex
 import socket
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-from batchyard.cli.main import main
 from support.commands import batchyard, mistake_of, write_rows
 from support.models import tiny_model
 from support.servers import free_port
@@ -23,18 +20,8 @@ def folder(tmp_path):
 
 
 @pytest.fixture
-def refusal(folder, monkeypatch, capsys):
-    """Runs a command in this process, which is quick."""
-    monkeypatch.chdir(folder)
-    monkeypatch.setenv("BATCHYARD_DATA_DIR", str(folder / "data"))
-
-    def refuse(command):
-        monkeypatch.setattr(sys, "argv", ["batchyard", *shlex.split(command)])
-        with pytest.raises(SystemExit) as end:
-            main()
-        return mistake_of(subprocess.CompletedProcess(command, end.value.code, *capsys.readouterr()))
-
-    return refuse
+def refusal(folder, call):
+    return lambda command: mistake_of(call(*shlex.split(command)))
 
 
 @pytest.mark.parametrize(

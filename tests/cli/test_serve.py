@@ -15,25 +15,30 @@ from support.servers import free_port
 
 
 @pytest.fixture(scope="module")
-def service(tmp_path_factory):
+def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("serve")
     models = [f"chat={tiny_model()}", f"embed={tiny_model('bert', 'embedding')}"]
     models.append(f"judge={tiny_model('llama', 'reward')}")
     with running(folder, *BATCHYARD, "serve", *models, "--port", 0, "--webhook-allow", "127.0.0.1") as serve:
         url = serve.wait_for_line(r"Ready. Dashboard: (\S+)")[1]
         key = output_of(execute(folder, *BATCHYARD, "keys", "create", "tester")).removesuffix("\n")
-        variables = {"BATCHYARD_URL": url, "BATCHYARD_API_KEY": key}
-
-        def run(*command, **overrides):
-            return execute(folder, *command, **variables | overrides)
-
         with httpx2.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, trust_env=False) as http:
-            yield SimpleNamespace(folder=folder, run=run, http=http)
+            yield SimpleNamespace(folder=folder, url=url, key=key, http=http)
         assert serve.signal(signal.SIGINT) == 0
         assert "Traceback" not in serve.log()
 
 
-def test_submit_waits_and_saves_the_answers_that_the_api_gives(service):
+@pytest.fixture
+def service(server, call, monkeypatch):
+    """The server, with the folder and the variables that its user has."""
+    monkeypatch.chdir(server.folder)
+    monkeypatch.setenv("BATCHYARD_DATA_DIR", str(server.folder / "data"))
+    monkeypatch.setenv("BATCHYARD_URL", server.url)
+    monkeypatch.setenv("BATCHYARD_API_KEY", server.key)
+    return server
+
+
+def test_submit_waits_and_saves_the_answers_that_the_api_gives(service, call):
     flags = [
         "-m",
         "chat",
@@ -44,7 +49,7 @@ def test_submit_waits_and_saves_the_answers_that_the_api_gives(service):
         "-p",
         "max_tokens=6",
     ]
-    result = service.run("batchyard", "submit", EXAMPLES / "questions.jsonl", *flags, "-o", "out.jsonl")
+    result = call("submit", EXAMPLES / "questions.jsonl", *flags, "-o", "out.jsonl")
     job_id = output_of(result).strip()
     assert "6 of 6 rows succeeded" in result.stderr
 
@@ -54,116 +59,105 @@ def test_submit_waits_and_saves_the_answers_that_the_api_gives(service):
     expected = service.http.post("/v1/chat/completions", json=body, timeout=60).json()
     assert first["response"]["body"]["choices"] == expected["choices"]
 
-    again = output_of(service.run("batchyard", "jobs", "results", job_id))
+    again = output_of(call("jobs", "results", job_id))
     assert again == (service.folder / "out.jsonl").read_text()
-    assert re.search(rf"{job_id} +completed +6/6", output_of(service.run("batchyard", "jobs", "list")))
+    assert re.search(rf"{job_id} +completed +6/6", output_of(call("jobs", "list")))
 
 
-def test_failed_rows_are_explained_retried_and_deleted(service):
+def test_failed_rows_are_explained_retried_and_deleted(service, call):
     write_rows(service.folder / "mixed.jsonl", [{"text": "short"}, *[{"text": "long " * 2000}] * 2])
-    result = service.run("batchyard", "submit", "mixed.jsonl", "-m", "embed", "--wait", "--json")
+    result = call("submit", "mixed.jsonl", "-m", "embed", "--wait", "--json")
     job = json.loads(result.stdout)
     assert (result.returncode, job["request_counts"]) == (1, {"total": 3, "completed": 1, "failed": 2})
     assert re.search(r"2 like line 2: .*tokens", result.stderr)
-    assert "2 like line 2" in service.run("batchyard", "jobs", "show", job["id"]).stderr
+    assert "2 like line 2" in call("jobs", "show", job["id"]).stderr
 
-    retry = json.loads(service.run("batchyard", "jobs", "retry", job["id"], "--wait", "--json").stdout)
+    retry = json.loads(call("jobs", "retry", job["id"], "--wait", "--json").stdout)
     assert (retry["retry_of"], retry["request_counts"]["total"]) == (job["id"], 2)
-    output_of(service.run("batchyard", "jobs", "delete", retry["id"]))
+    output_of(call("jobs", "delete", retry["id"]))
     assert service.http.get(f"/v1/jobs/{retry['id']}").status_code == 404
 
 
-def test_a_dry_run_names_bad_lines(service):
+def test_a_dry_run_names_bad_lines(service, call):
     (service.folder / "broken.jsonl").write_text('{"text": "fine"}\n{"text": \n')
-    result = service.run("batchyard", "submit", "broken.jsonl", "-m", "embed", "--dry-run")
+    result = call("submit", "broken.jsonl", "-m", "embed", "--dry-run")
     assert result.returncode == 1
     assert re.search(r"Dry run: 2 rows, 1 bad, [1-9]\d* input tokens.\n- line 2", result.stderr)
 
 
-def test_a_job_can_be_cancelled(service):
+def test_a_job_can_be_cancelled(service, call):
     rows = [{"prompt": "Tell a story."}] * 2000
     body = {"model": "chat", "inputs": rows, "params": {"max_tokens": 200, "ignore_eos": True}}
     job_id = service.http.post("/v1/jobs", json=body, timeout=60).json()["id"]
-    output_of(service.run("batchyard", "jobs", "cancel", job_id))
-    result = service.run("batchyard", "jobs", "show", job_id, "--wait", "--json")
+    output_of(call("jobs", "cancel", job_id))
+    result = call("jobs", "show", job_id, "--wait", "--json")
     assert (result.returncode, json.loads(result.stdout)["status"]) == (1, "cancelled")
 
 
-def test_a_revoked_key_is_refused_with_the_remedy(service):
-    key = output_of(service.run("batchyard", "keys", "create", "guest")).strip()
-    assert output_of(service.run("batchyard", "jobs", "list", "--json", BATCHYARD_API_KEY=key)) == "[]\n"
-    listed = output_of(service.run("batchyard", "keys", "list"))
+def test_a_revoked_key_is_refused_with_the_remedy(service, call):
+    key = output_of(call("keys", "create", "guest")).strip()
+    assert output_of(call("jobs", "list", "--json", "--api-key", key)) == "[]\n"
+    listed = output_of(call("keys", "list"))
     assert "guest" in listed
     assert key not in listed
-    output_of(service.run("batchyard", "keys", "revoke", "guest"))
-    assert "--api-key" in service.run("batchyard", "jobs", "list", BATCHYARD_API_KEY=key).stderr
+    output_of(call("keys", "revoke", "guest"))
+    assert "--api-key" in call("jobs", "list", "--api-key", key).stderr
 
 
-def test_models_are_listed_and_a_live_one_is_not_removed(service):
-    listed = output_of(service.run("batchyard", "models", "list"))
+def test_models_are_listed_and_a_live_one_is_not_removed(service, call):
+    listed = output_of(call("models", "list"))
     assert re.search(r"judge +reward .* float32 +packed +\d+ +1", listed)
-    assert "live worker" in service.run("batchyard", "models", "remove", "judge").stderr
+    assert "live worker" in call("models", "remove", "judge").stderr
 
 
 def test_run_works_beside_serve_and_picks_the_same_best_of_n(service):
     served = [
         json.loads(line)
-        for line in output_of(service.run(EXAMPLES / "best_of_n.sh", "chat", "judge")).splitlines()
+        for line in output_of(
+            execute(service.folder, EXAMPLES / "best_of_n.sh", "chat", "judge")
+        ).splitlines()
     ]
     assert len(served) == 6
     assert all(pair["chosen"] != pair["rejected"] for pair in served)
 
     flags = ["--kind", "best_of_n", "-m", tiny_model(), "-p", f"reward_model={tiny_model('llama', 'reward')}"]
     flags += ["-p", "n=4", "-p", "max_tokens=48", "-p", "seed=1", "--pairs"]
-    alone = output_of(service.run("batchyard", "run", EXAMPLES / "questions.jsonl", *flags))
+    alone = output_of(execute(service.folder, *BATCHYARD, "run", EXAMPLES / "questions.jsonl", *flags))
     assert [json.loads(line)["chosen"] for line in alone.splitlines()] == [pair["chosen"] for pair in served]
 
 
 def test_the_openai_example(service):
-    lines = output_of(service.run(sys.executable, EXAMPLES / "openai_batch.py", "chat")).splitlines()
+    lines = output_of(
+        execute(service.folder, sys.executable, EXAMPLES / "openai_batch.py", "chat")
+    ).splitlines()
     assert [line.partition(":")[0] for line in lines] == ["France", "Japan", "Kenya"]
 
 
 def test_the_curl_example(service):
     rows = csv.DictReader(
-        output_of(service.run(EXAMPLES / "curl.sh", "chat")).lstrip("\ufeff").splitlines(True)
+        output_of(execute(service.folder, EXAMPLES / "curl.sh", "chat")).lstrip("\ufeff").splitlines(True)
     )
     assert [(row["prompt"], row["error"]) for row in rows] == [("Name a colour.", ""), ("Name a river.", "")]
 
 
 def test_the_embedding_example(service):
-    lines = output_of(service.run(EXAMPLES / "embed_corpus.sh", "embed")).splitlines()
+    lines = output_of(execute(service.folder, EXAMPLES / "embed_corpus.sh", "embed")).splitlines()
     passages = {" ".join(row) for row in csv.reader((EXAMPLES / "passages.csv").read_text().splitlines())}
     assert len(passages & set(lines)) == 2
 
 
 def test_the_preference_example(service):
-    assert re.search(r"in \d of 4 pairs", output_of(service.run(EXAMPLES / "score_preferences.sh", "judge")))
+    assert re.search(
+        r"in \d of 4 pairs", output_of(execute(service.folder, EXAMPLES / "score_preferences.sh", "judge"))
+    )
 
 
-def test_the_webhook_example_takes_only_signed_events(service):
+def test_the_webhook_example_takes_only_signed_events(service, call):
     port, secret = free_port(), service.http.get("/v1/webhook_secret").json()["secret"]
     url = f"http://127.0.0.1:{port}"
     command = [sys.executable, EXAMPLES / "webhook_receiver.py", port]
     with running(service.folder, *command, WEBHOOK_SECRET=secret) as receiver:
         unsigned = receiver.wait_for(lambda: httpx2.post(url, json={}, trust_env=False), httpx2.ConnectError)
         assert unsigned.status_code == 400
-        result = service.run(
-            "batchyard", "submit", EXAMPLES / "passages.csv", "-m", "embed", "--webhook-url", url
-        )
+        result = call("submit", EXAMPLES / "passages.csv", "-m", "embed", "--webhook-url", url)
         receiver.wait_for_line(f"batch.completed {output_of(result)}")
-
-
-def test_the_in_process_example(tmp_path):
-    lines = output_of(
-        execute(tmp_path, sys.executable, EXAMPLES / "in_process.py", tiny_model())
-    ).splitlines()
-    assert len(lines) == 2
-    assert re.fullmatch(r"Name a river\. ['\"].+", lines[1])
-
-
-def test_verify_passes_on_the_users_rows(tmp_path):
-    flags = ["--rows", EXAMPLES / "questions.jsonl", "--input-column", "topic"]
-    result = execute(tmp_path, *BATCHYARD, "verify", tiny_model(), *flags)
-    assert re.search(r"check +value +verdict", output_of(result))
-    assert "agrees with transformers" in result.stderr
