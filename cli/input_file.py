@@ -41,13 +41,19 @@ def _check_columns(file: Path, rows: list[Row], request: dict[str, Any], setting
 
 def first_inputs(file: Path, input_column: str | None, settings: Settings) -> list[Any]:
     """The texts or conversations that `verify` compares on."""
-    spec = JobSpec("generation", "any", "/v1/completions", input_column=input_column)
+    spec = JobSpec("generation", "any", "/v1/chat/completions", input_column=input_column)
     inputs = []
     for row in _first_rows(file, VERIFIED_ROWS, settings):
         parsed = parse_row(row, spec, settings)
         if parsed.error:
             raise CommandError(f"{file}, line {row.line}: {parsed.error.message}")
-        inputs.append(parsed.body.get("messages") or parsed.body.get("prompt"))
+        match parsed.body:
+            case {"messages": [{"role": "user", "content": str(text)}]} | {"prompt": str(text)}:
+                inputs.append(text)
+            case {"messages": list(conversation)}:
+                inputs.append(conversation)
+            case _:
+                raise CommandError(f"{file}, line {row.line}: `verify` takes a text or a list of messages.")
     return inputs
 
 

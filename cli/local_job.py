@@ -43,12 +43,12 @@ def run(
 
         with _private_socket() as listener, embedded_stack(settings, listener, models) as supervisor:
             client = Client("http://localhost", unix_socket=Path(listener.getsockname()))
-            if job := next(client.jobs(), None):
-                say(f"Resuming: {done(job):,} of {job.request_counts.total:,} rows are done.")
-            else:
-                job = client.submit(file, request)
+            interrupted = next(client.jobs(), None)
+            job = interrupted or client.submit(file, request)
             (folder / "started").touch()
             try:
+                if interrupted:
+                    say(f"Resuming: {done(job):,} of {job.request_counts.total:,} rows are done.")
                 job = follow(client, job, supervisor.sleep)
                 report.finish(client, job, output)
             except KeyboardInterrupt:

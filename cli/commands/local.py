@@ -67,9 +67,9 @@ def verify(
 
     inputs = input_file.first_inputs(rows, input_column, settings) if rows else None
 
-    from ...engine.verify import verify as compare
+    from .. import verification  # loads torch, so it comes after the quick check
 
-    report = compare(replace(options, model=model, kind=kind), inputs)
+    report = verification.verify(replace(options, model=model, kind=kind), inputs, settings)
     print_table(["check", "value", "verdict"], [(c.name, c.value, c.verdict) for c in report.checks])
     if not report.passed:
         say(f"The engine and transformers disagree on {model}. Try --backend padded.", "red")

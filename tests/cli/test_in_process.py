@@ -2,7 +2,9 @@ import re
 import runpy
 import sys
 
+import pytest
 import torch
+from batchyard.engine.engine import Engine
 from support.commands import EXAMPLES, output_of
 from support.models import tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -21,7 +23,22 @@ def test_the_in_process_example_prints_the_models_own_answer(monkeypatch, capsys
     assert capsys.readouterr().out.endswith(f"Name a river. {answer!r}\n")
 
 
-def test_verify_passes_on_the_users_rows(call):
-    result = call("verify", tiny_model(), "--rows", EXAMPLES / "questions.jsonl", "--input-column", "topic")
-    assert re.search(r"check +value +verdict", output_of(result))
+@pytest.mark.parametrize(
+    "model", [("llama", "generation"), ("gpt2", "generation"), ("bert", "embedding"), ("llama", "reward")]
+)
+def test_verify_passes_on_the_users_rows(call, model):
+    result = call(
+        "verify", tiny_model(*model), "--rows", EXAMPLES / "questions.jsonl", "--input-column", "topic"
+    )
+    assert re.search(r"same input ids +6 of 6 rows +ok", output_of(result))
     assert "agrees with transformers" in result.stderr
+
+
+def test_verify_fails_when_the_service_would_tokenize_differently(call, monkeypatch):
+    files = Engine.tokenizer_files
+    monkeypatch.setattr(
+        Engine, "tokenizer_files", lambda self: files(self) | {"chat_template.jinja": b"Hello"}
+    )
+    result = call("verify", tiny_model())
+    assert result.returncode == 1
+    assert re.search(r"same input ids +0 of \d+ rows +FAULT", result.stdout)
