@@ -1,5 +1,6 @@
 """The requests and replies of /v1/jobs and /v1/batches. A job and a batch are one thing, made in two ways."""
 
+import json
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -32,6 +33,16 @@ def _check_window(window: str) -> str:
     return window
 
 
+def _check_text(params: dict[str, Any]) -> dict[str, Any]:
+    """They are shown with the job, and pydantic cannot write a key that is not valid Unicode."""
+    try:
+        json.dumps(params, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ValueError("half of a surrogate pair is not text") from None
+    return params
+
+
+Params = Annotated[dict[str, Any], AfterValidator(_check_text)]
 Window = Annotated[str, AfterValidator(_check_window), Field(json_schema_extra={"pattern": _WINDOW})]
 AnyPath = Annotated[Endpoint, BeforeValidator(lambda url: full_path(url) if isinstance(url, str) else url)]
 Url = Annotated[str, Field(min_length=1, max_length=2000)]
@@ -60,7 +71,7 @@ class JobRequest(Submission):
     model: str
     inputs: list[Any] | None = Field(None, min_length=1, description="Envelopes or bare data set rows.")
     input_file_id: str | None = None
-    params: dict[str, Any] = Field({}, description="The endpoint's own fields, for every row.")
+    params: Params = Field({}, description="The endpoint's own fields, for every row.")
     endpoint: AnyPath | None = None
     input_column: str | None = None
     template: str | None = Field(None, description="A prompt over columns, such as `Translate: {text}`.")
