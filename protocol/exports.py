@@ -13,6 +13,7 @@ from typing import Any
 from .errors import RequestError
 from .shapes import Shape, merge
 from .spec import JobSpec
+from .strict_json import dumps, load_own
 
 CHUNK_BYTES = 1 << 20
 MAX_COLUMNS = 2000
@@ -55,7 +56,7 @@ def table_of_results(lines: Lines, spec: JobSpec, labels: int) -> Table:
 
     def rows() -> Iterator[list[Any]]:
         for line in lines():
-            result = json.loads(line.decode())
+            result = load_own(line)
             cells = [*map(result["columns"].get, columns), result["index"], result["custom_id"]]
             if error := result["error"] or result["response"]["body"].get("error"):
                 yield [*cells, None, error["message"], *[None] * len(outputs)]
@@ -67,8 +68,8 @@ def table_of_results(lines: Lines, spec: JobSpec, labels: int) -> Table:
 
 
 def table_of_objects(lines: Lines) -> Table:
-    columns = _find_columns(map(json.loads, lines()))
-    return Table(columns, (), ([*map(json.loads(line).get, columns)] for line in lines()))
+    columns = _find_columns(map(load_own, lines()))
+    return Table(columns, (), ([*map(load_own(line).get, columns)] for line in lines()))
 
 
 def jsonl_chunks(lines: Iterable[bytes]) -> Iterator[bytes]:
@@ -95,13 +96,19 @@ def csv_chunks(table: Table) -> Iterator[bytes]:
     yield text.getvalue().encode(errors="backslashreplace")
 
 
+def json_text(value: Any) -> str:
+    """For people to read, so without escapes for letters."""
+    data = dumps(value)
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":")) if b"\\u" in data else data.decode()
+
+
 def choice_text(choice: dict[str, Any]) -> str:
     """An answer that only calls tools is shown as those calls."""
     if "message" not in choice:
         return str(choice["text"])
     message = choice["message"]
     calls = message.get("tool_calls")
-    return message["content"] or (json.dumps(calls, ensure_ascii=False) if calls else "")
+    return message["content"] or (json_text(calls) if calls else "")
 
 
 def _answers(body: dict[str, Any]) -> list[dict[str, Any]]:
@@ -127,7 +134,7 @@ def _response_answer(body: dict[str, Any]) -> dict[str, Any]:
     calls = [item for item in body["output"] if item["type"] == "function_call"]
     reason = "length" if body["status"] == "incomplete" else "tool_calls" if calls else "stop"
     return {
-        "output": text or (json.dumps(calls, ensure_ascii=False) if calls else ""),
+        "output": text or (json_text(calls) if calls else ""),
         "finish_reason": reason,
     }
 
@@ -155,4 +162,4 @@ def _csv_cell(value: Any) -> Any:
         # A spreadsheet would run it. The apostrophe is how spreadsheets themselves mark a cell as text.
         runs = value.startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(value)
         return f"'{value}" if runs else value
-    return value if value is None or type(value) in (int, float) else json.dumps(value, ensure_ascii=False)
+    return value if value is None or type(value) in (int, float) else json_text(value)

@@ -1,18 +1,17 @@
 """A best-of-n job's results as preference pairs, in the forms that TRL's trainers read."""
 
-import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from .exports import choice_text
 from .rows import ParsedRow
-from .strict_json import dumps
+from .strict_json import dumps, load_own
 
 
 def preference_pairs(results: Iterable[tuple[ParsedRow, bytes]]) -> Iterator[bytes]:
     """The best answer against the worst. A row whose answers all score the same has no pair."""
     for row, line in results:
-        choices = json.loads(line)["response"]["body"]["choices"]
+        choices = load_own(line)["response"]["body"]["choices"]
         best, worst = choices[0], choices[-1]
         if best["score"] == worst["score"]:
             continue

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .arrow_values import from_json_values
-from .exports import Table
+from .exports import Table, json_text
 from .shapes import Shape
 
 GROUP_BYTES = 16 << 20
@@ -106,7 +106,7 @@ def _texts(values: list[Any]) -> pa.Array:
 
 def _json_texts(values: list[Any]) -> pa.Array:
     """For a column of mixed types. As JSON, the number 7 and the text "7" stay apart."""
-    return _texts([None if value is None else json.dumps(value, ensure_ascii=False) for value in values])
+    return _texts([None if value is None else json_text(value) for value in values])
 
 
 def _without_surrogates(values: list[Any]) -> Any:

@@ -9,6 +9,7 @@ from .rows import ParsedRow
 from .strict_json import dumps
 
 MAX_CAUSE_LENGTH = 200
+_LINE = b'{"id":"%s","index":%d,"custom_id":%s,"columns":%s,"response":%s,"error":%s}'
 _NUMBER = re.compile(r"\d[\d,.]*")
 
 
@@ -20,7 +21,7 @@ class Result:
 
 
 def succeeded(job_id: str, row: ParsedRow, body: dict[str, Any]) -> Result:
-    return Result(row.index, _line(job_id, row, _response(job_id, row, 200, body)))
+    return Result(row.index, _answered(job_id, row, 200, body))
 
 
 def refused(job_id: str, row: ParsedRow, error: RequestError, *, name_line: bool = True) -> Result:
@@ -28,24 +29,25 @@ def refused(job_id: str, row: ParsedRow, error: RequestError, *, name_line: bool
     if name_line:
         body["error"]["message"] = f"line {row.line}: {error.message}"
     cause = ascii(_NUMBER.sub("N", error.message[:MAX_CAUSE_LENGTH]))[:MAX_CAUSE_LENGTH]
-    return Result(row.index, _line(job_id, row, _response(job_id, row, error.status_code, body)), cause)
+    return Result(row.index, _answered(job_id, row, error.status_code, body), cause)
 
 
 def unfinished_line(job_id: str, row: ParsedRow, status: str) -> bytes:
-    """Stands for a row that had no result when its job was cancelled, expired or failed."""
+    """Stands for a row that had no result when its job was cancelled or expired."""
     error = {"code": f"batch_{status}", "message": f"The job ended as {status} before this row was run."}
-    return _line(job_id, row, None, error)
+    return _line(job_id, row, b"null", dumps(error))
 
 
 def result_id(job_id: str, index: int) -> str:
     return f"{job_id}_req_{index}"
 
 
-def _response(job_id: str, row: ParsedRow, status_code: int, body: dict[str, Any]) -> dict[str, Any]:
-    return {"status_code": status_code, "request_id": result_id(job_id, row.index), "body": body}
+def _answered(job_id: str, row: ParsedRow, status_code: int, body: dict[str, Any]) -> bytes:
+    response = {"status_code": status_code, "request_id": result_id(job_id, row.index), "body": body}
+    return _line(job_id, row, dumps(response), b"null")
 
 
-def _line(job_id: str, row: ParsedRow, response: Any, error: Any = None) -> bytes:
-    head = dumps({"id": result_id(job_id, row.index), "index": row.index, "custom_id": row.custom_id})
-    tail = dumps({"response": response, "error": error})
-    return b'%s,"columns":%s,%s' % (head[:-1], row.columns, tail[1:])
+def _line(job_id: str, row: ParsedRow, response: bytes, error: bytes) -> bytes:
+    """Put together as text, so that the columns go through without being parsed and written again."""
+    custom_id = b"null" if row.custom_id is None else dumps(row.custom_id)
+    return _LINE % (result_id(job_id, row.index).encode(), row.index, custom_id, row.columns, response, error)

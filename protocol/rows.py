@@ -15,11 +15,11 @@ ENVELOPE_KEYS = frozenset({"custom_id", "method", "url", "body"})
 _JSON_TYPES = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # made twice for every row, and freezing would triple the cost of that
 class ParsedRow:
     index: int
     line: int
-    custom_id: Any  # as the row gave it
+    custom_id: str | int | None
     columns: bytes  # an ASCII JSON object: a whole bare row, or an envelope's extra keys
     endpoint: Endpoint
     body: dict[str, Any]  # empty if there is an error
@@ -57,7 +57,7 @@ def read_object(row: Row, limits: Limits) -> dict[str, Any]:
 
 def _custom_id(fields: dict[str, Any]) -> str | int | None:
     custom_id = fields.get("custom_id")
-    return custom_id if isinstance(custom_id, str | int) else None
+    return custom_id if type(custom_id) in (str, int) else None
 
 
 def _is_envelope(fields: dict[str, Any], spec: JobSpec) -> bool:

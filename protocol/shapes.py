@@ -10,6 +10,7 @@ Shape: TypeAlias = (
     "Literal['bool', 'int', 'long', 'float', 'str', 'mixed'] | list[Shape] | dict[str, Shape] | None"
 )
 
+_PLAIN: dict[type, Shape] = {str: "str", bool: "bool", float: "float"}
 _WIDER: dict[frozenset[str], Shape] = {
     frozenset({"int", "float"}): "float",
     frozenset({"int", "long"}): "long",
@@ -20,6 +21,10 @@ def merge(shape: Shape, value: Any) -> Shape:
     """`shape`, widened to hold `value` too."""
     if value is None or shape == "mixed":
         return shape
+    if (own := _scalar_shape(value)) is not None:
+        if shape is None or shape == own:
+            return own
+        return _WIDER.get(frozenset({shape, str(own)}), "mixed") if isinstance(shape, str) else "mixed"
     if isinstance(value, list):
         if not isinstance(shape, list | None):
             return "mixed"
@@ -27,24 +32,15 @@ def merge(shape: Shape, value: Any) -> Shape:
         for item in value:
             items = merge(items, item)
         return [items]
-    if isinstance(value, dict):
-        if not isinstance(shape, dict | None):
-            return "mixed"
-        fields = shape or {}
-        for name, item in value.items():
-            fields[name] = merge(fields.get(name), item)
-        return fields if len(fields) <= MAX_FIELDS else "mixed"
-    own = _scalar_shape(value)
-    if shape is None or shape == own:
-        return own
-    return _WIDER.get(frozenset({shape, str(own)}), "mixed") if isinstance(shape, str) else "mixed"
+    if not isinstance(shape, dict | None):
+        return "mixed"
+    fields = shape or {}
+    for name, item in value.items():
+        fields[name] = merge(fields.get(name), item)
+    return fields if len(fields) <= MAX_FIELDS else "mixed"
 
 
-def _scalar_shape(value: str | bool | float) -> Shape:
-    if isinstance(value, str):
-        return "str"
-    if isinstance(value, bool):
-        return "bool"
-    if isinstance(value, float):
-        return "float"
-    return "int" if abs(value) <= EXACT_IN_FLOAT else "long" if -(2**63) <= value < 2**63 else "mixed"
+def _scalar_shape(value: Any) -> Shape:
+    if type(value) is int:
+        return "int" if abs(value) <= EXACT_IN_FLOAT else "long" if -(2**63) <= value < 2**63 else "mixed"
+    return _PLAIN.get(type(value))

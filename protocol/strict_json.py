@@ -5,6 +5,8 @@ import json
 import math
 from typing import Any
 
+from pydantic_core import from_json, to_json
+
 from .errors import RequestError
 from .limits import past_limit
 
@@ -46,12 +48,28 @@ def loads(data: bytes, max_depth: int) -> Any:
 
 
 def dumps(value: Any) -> bytes:
+    """pydantic writes a vector several times faster, but lets NaN through and refuses a lone surrogate."""
+    try:
+        data = to_json(value, ensure_ascii=True)
+        if b"NaN" not in data and b"Infinity" not in data:
+            return data
+    except ValueError:
+        pass
     return _encode(value).encode()
+
+
+def load_own(line: bytes) -> Any:
+    """A line that the service wrote itself, and so needs no checks."""
+    try:
+        return from_json(line)
+    except ValueError:  # a lone surrogate
+        return json.loads(line)
 
 
 def as_ascii(line: bytes) -> bytes:
     """A valid line of JSON with other characters escaped. Unlike a round trip, this keeps `1.10` as it is."""
-    return line.decode().encode("ascii", "batchyard.json").replace(b"\r", b" ")
+    escaped = line if line.isascii() else line.decode().encode("ascii", "batchyard.json")
+    return escaped.replace(b"\r", b" ")
 
 
 def _is_deeper(value: Any, max_depth: int) -> bool:

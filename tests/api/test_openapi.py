@@ -26,7 +26,7 @@ CHECKS = ["status_code_conformance", "content_type_conformance", "response_schem
 
 @pytest.fixture
 def api(tmp_path, postgres, monkeypatch):
-    """On PostgreSQL, which refuses more than SQLite. No coordinator runs, so no made-up URL is ever called."""
+    """On PostgreSQL, which refuses more than SQLite. No coordinator runs, so no URL is ever called."""
 
     async def send_nothing(*_):
         return Attempt(200, None)

@@ -152,6 +152,12 @@ def test_columns_come_back_digit_for_digit():
     assert data.replace("\U0001f600\u2028", "\\ud83d\\ude00\\u2028").encode() in line
 
 
+def test_a_result_never_holds_nan_but_may_hold_the_word():
+    assert b'"NaN"' in succeeded("job", parse({"text": "Hi"}), {"text": "NaN"}).line
+    with pytest.raises(ValueError, match="not JSON compliant"):
+        succeeded("job", parse({"text": "Hi"}), {"score": float("nan")})
+
+
 def test_a_refused_row_keeps_its_id_and_columns():
     parsed = parse({"custom_id": "a", "question": "Hi"})
     line = json.loads(refused("job", parsed, parsed.error).line)
