@@ -12,7 +12,7 @@ from rich.progress import open as open_with_progress
 from ..protocol.errors import ErrorEnvelope
 from ..protocol.jobs import ErrorGroup, JobObject
 from .output import Output
-from .terminal import CommandError, err
+from .terminal import CommandError, err, one_line
 
 TIMEOUT = httpx2.Timeout(300, connect=10)
 PAGE_SIZE = 100
@@ -46,7 +46,8 @@ class Client:
         ) as data:
             upload = self._call("POST", "files", data={"purpose": "batch"}, files={"file": (file.name, data)})
         try:
-            return JobObject(**self._call("POST", "jobs", json=request | {"input_file_id": upload["id"]}))
+            source = {"input_file_id": upload["id"], "metadata": {"name": one_line(file.name)}}
+            return JobObject(**self._call("POST", "jobs", json=request | source))
         except CommandError:
             self._call("DELETE", f"files/{upload['id']}")
             raise

@@ -55,7 +55,10 @@ def print_reasons(client: Client, job: JobObject) -> None:
     if job.errors:
         reasons = [error.message for error in job.errors.data]
     elif job.request_counts.failed:
-        reasons = [f"{group.count:,} like {group.message}" for group in client.errors(job.id)]
+        reasons = [
+            f"{group.count:,} rows like " * (group.count > 1) + group.message
+            for group in client.errors(job.id)
+        ]
     else:
         return
     shown = len(reasons) if job.dry_run else MAX_REASONS

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 
 # Without markup or emoji codes, users' and models' text is printed as it is.
-out = Console(markup=False, emoji=False, highlight=False)
+out = Console(markup=False, emoji=False, highlight=False, width=10_000)  # a record stays one line, for grep
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 MISTAKE_EXIT_CODE = 2
@@ -40,8 +40,7 @@ def print_json(value: object) -> None:
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]], console: Console = out) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for header in headers:
-        # Ids and names are for copying, so they stay whole.
-        table.add_column(one_line(header), overflow="fold", no_wrap=header in ("id", "name"))
+        table.add_column(one_line(header), overflow="fold")
     for row in rows:
         table.add_row(*("" if cell is None else one_line(cell) for cell in row))
     console.print(table)

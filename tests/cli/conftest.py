@@ -3,7 +3,6 @@ import sys
 
 import pytest
 from batchyard.cli.main import main
-from batchyard.cli.terminal import out
 
 
 @pytest.fixture
@@ -11,7 +10,6 @@ def call(tmp_path, monkeypatch, capsys):
     """Runs a command in this process, which spares it the imports."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("BATCHYARD_DATA_DIR", str(tmp_path / "data"))
-    monkeypatch.setattr(out, "_width", 200)
 
     def call(*arguments):
         capsys.readouterr()

@@ -69,8 +69,8 @@ def test_failed_rows_are_explained_retried_and_deleted(service, call):
     result = call("submit", "mixed.jsonl", "-m", "embed", "--wait", "--json")
     job = json.loads(result.stdout)
     assert (result.returncode, job["request_counts"]) == (1, {"total": 3, "completed": 1, "failed": 2})
-    assert re.search(r"2 like line 2: .*tokens", result.stderr)
-    assert "2 like line 2" in call("jobs", "show", job["id"]).stderr
+    assert re.search(r"2 rows like line 2: .*tokens", result.stderr)
+    assert "2 rows like line 2" in call("jobs", "show", job["id"]).stderr
 
     retry = json.loads(call("jobs", "retry", job["id"], "--wait", "--json").stdout)
     assert (retry["retry_of"], retry["request_counts"]["total"]) == (job["id"], 2)

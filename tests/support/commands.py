@@ -19,9 +19,7 @@ BATCHYARD = [sys.executable, "-m", "batchyard"]
 def environment(folder, **variables):
     """With a data folder of its own, and this Python's programs first on the PATH."""
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return (
-        os.environ | {"PATH": path, "BATCHYARD_DATA_DIR": str(folder / "data"), "COLUMNS": "200"} | variables
-    )
+    return os.environ | {"PATH": path, "BATCHYARD_DATA_DIR": str(folder / "data")} | variables
 
 
 def execute(folder, *command, **variables):

@@ -3,6 +3,7 @@
 import { html, svg } from "./dom.js";
 import { plural, short } from "./format.js";
 
+const MIN_BINS = 12;
 const MAX_BINS = 24;
 
 // The next even multiple of a power of ten, so that the middle line is a round number too.
@@ -15,9 +16,20 @@ function frame(label, top, ends, marks) {
   const lines = [0, 50, 100].map((y) => svg("line", { x1: 0, x2: 100, y1: y, y2: y }));
   return html(
     "figure.chart",
-    html("div.scale.y", [0, top / 2, top].map((value) => html("span", short(value)))),
-    svg("svg", { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": label }, lines, marks),
-    html("div.scale.x", ends.map((text) => html("span", text))),
+    html(
+      "div.scale.y",
+      [0, top / 2, top].map((value) => html("span", short(value))),
+    ),
+    svg(
+      "svg",
+      { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": label },
+      lines,
+      marks,
+    ),
+    html(
+      "div.scale.x",
+      ends.map((text) => html("span", text)),
+    ),
   );
 }
 
@@ -25,16 +37,23 @@ function frame(label, top, ends, marks) {
 export function lineChart(label, values, ends) {
   const top = ceiling(Math.max(...values));
   const line = values.length === 1 ? [values[0], values[0]] : values;
-  const points = line.map((value, at) => `${(100 * at) / (line.length - 1)},${100 - (100 * value) / top}`).join(" ");
-  return frame(label, top, ends, [svg("polygon", { points: `0,100 ${points} 100,100` }), svg("polyline", { points })]);
+  const points = line
+    .map((value, at) => `${(100 * at) / (line.length - 1)},${100 - (100 * value) / top}`)
+    .join(" ");
+  return frame(label, top, ends, [
+    svg("polygon", { points: `0,100 ${points} 100,100` }),
+    svg("polyline", { points }),
+  ]);
 }
 
 export function histogram(label, values) {
   const low = values.reduce((a, b) => Math.min(a, b));
   const span = values.reduce((a, b) => Math.max(a, b)) - low;
   // Whole numbers get bins of a whole width; any other would give some bins more of them than others.
-  const width = values.every(Number.isInteger) ? Math.ceil((span + 1) / MAX_BINS) : span / (MAX_BINS - 1) || 1;
-  const bins = Array(MAX_BINS).fill(0);
+  const width = values.every(Number.isInteger)
+    ? Math.ceil((span + 1) / MAX_BINS)
+    : span / (MAX_BINS - 0.5) || 1;
+  const bins = Array(Math.max(Math.floor(span / width) + 1, MIN_BINS)).fill(0);
   for (const value of values) bins[Math.floor((value - low) / width)] += 1;
 
   const top = ceiling(Math.max(2, ...bins));
@@ -42,9 +61,14 @@ export function histogram(label, values) {
   const bars = bins.map((size, bin) =>
     svg(
       "rect",
-      { x: (100 * (bin + 0.07)) / MAX_BINS, width: 86 / MAX_BINS, y: 100 - (100 * size) / top, height: (100 * size) / top },
+      {
+        x: (100 * (bin + 0.07)) / bins.length,
+        width: 86 / bins.length,
+        y: 100 - (100 * size) / top,
+        height: (100 * size) / top,
+      },
       svg("title", {}, `${edge(bin)} to ${edge(bin + 1)}: ${plural(size, "answer")}`),
     ),
   );
-  return frame(label, top, [0, MAX_BINS / 2, MAX_BINS].map(edge), bars);
+  return frame(label, top, [0, bins.length / 2, bins.length].map(edge), bars);
 }

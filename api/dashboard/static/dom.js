@@ -29,9 +29,11 @@ export function update(parent, ...children) {
   if (wanted.length !== shown.length) return parent.replaceChildren(...wanted);
   wanted.forEach((next, place) => {
     const node = shown[place];
-    if (!(next instanceof Element) || next.matches("button") || !node.cloneNode().isEqualNode(next.cloneNode())) {
-      if (!(next instanceof Node && node.isEqualNode(next))) node.replaceWith(next);
-    } else update(node, ...next.childNodes);
+    if (next instanceof HTMLButtonElement) {
+      if (node.nodeName !== next.nodeName || node.textContent !== next.textContent) node.replaceWith(next);
+      else node.onclick = next.onclick;
+    } else if (!node.cloneNode().isEqualNode(next.cloneNode())) node.replaceWith(next);
+    else if (next instanceof Element) update(node, ...next.childNodes);
   });
 }
 
@@ -55,9 +57,20 @@ export const list = (style, pairs) =>
 export const table = (style, headers, rows) =>
   html(
     `table.${style}`,
-    html("thead", html("tr", headers.map((header) => html("th", header)))),
+    html(
+      "thead",
+      html(
+        "tr",
+        headers.map((header) => html("th", header)),
+      ),
+    ),
     html(
       "tbody",
-      rows.map((cells) => html("tr", cells.map((cell, at) => html("td", { "data-label": headers[at] }, cell)))),
+      rows.map((cells) =>
+        html(
+          "tr",
+          cells.map((cell, at) => html("td", { "data-label": headers[at] }, cell)),
+        ),
+      ),
     ),
   );

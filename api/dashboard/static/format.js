@@ -2,7 +2,8 @@
 
 export const count = (value) => value.toLocaleString("en");
 
-export const short = (value) => value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
+export const short = (value) =>
+  value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: Math.abs(value) < 10 ? 2 : 3 });
 
 export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "" : "s"}`;
 
@@ -16,4 +17,9 @@ export function duration(seconds) {
 }
 
 export const moment = (seconds) =>
-  new Date(seconds * 1000).toLocaleString(undefined, { month: "short", day: "numeric", hour: "2-digit", minute: "2-digit" });
+  new Date(seconds * 1000).toLocaleString(undefined, {
+    month: "short",
+    day: "numeric",
+    hour: "2-digit",
+    minute: "2-digit",
+  });

@@ -37,7 +37,12 @@ async function open() {
 }
 
 function keyForm() {
-  const input = html("input", { type: "password", required: true, pattern: "\\s*[!-~]+\\s*", autofocus: true });
+  const input = html("input", {
+    type: "password",
+    required: true,
+    pattern: "\\s*[!-~]+\\s*",
+    autofocus: true,
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     setKey(input.value.trim());
@@ -49,7 +54,12 @@ function keyForm() {
     html("h1", "This service needs an API key"),
     hasKey() && html("p.notice.bad", { role: "alert" }, "That key is unknown or revoked."),
     html("label", "API key", input),
-    html("small", "Its operator makes one with ", html("code", "batchyard keys create NAME"), ". This tab keeps it until you close it."),
+    html(
+      "small",
+      "Its operator makes one with ",
+      html("code", "batchyard keys create NAME"),
+      ". This tab keeps it until you close it.",
+    ),
     html("div", html("button.primary", "Continue")),
   );
 }

@@ -22,7 +22,11 @@ function form(models) {
   const option = (model) => html("option", { value: model.id }, `${model.id} (${model.kind})`);
   const judges = models.filter((model) => model.kind === "reward");
   const problem = html("p.notice.bad", { role: "alert", hidden: true });
-  const buttons = html("fieldset.row", html("button.primary", "Start job"), html("button", { value: "dry" }, "Dry run"));
+  const buttons = html(
+    "fieldset.row",
+    html("button.primary", "Start job"),
+    html("button", { value: "dry" }, "Dry run"),
+  );
 
   async function onsubmit(event) {
     event.preventDefault();
@@ -41,7 +45,11 @@ function form(models) {
     "form.card",
     { onsubmit },
     html("h1", "New job"),
-    field("File", input("file", null, { type: "file", required: true }), "JSONL, CSV, TSV or Parquet, perhaps gzipped."),
+    field(
+      "File",
+      input("file", null, { type: "file", required: true }),
+      "JSONL, CSV, TSV or Parquet, perhaps gzipped.",
+    ),
     field("Model", html("select", { name: "model", required: true }, models.map(option))),
     html(
       "div.columns",
@@ -62,7 +70,12 @@ function form(models) {
         judges.length > 0 &&
           field(
             "Best of n",
-            html("select", { name: "reward_model" }, html("option", { value: "" }, "Off"), judges.map(option)),
+            html(
+              "select",
+              { name: "reward_model" },
+              html("option", { value: "" }, "Off"),
+              judges.map(option),
+            ),
             "The reward model that ranks each row's answers. Set n among the parameters.",
           ),
         field("Webhook URL", input("webhook_url", "https://", { type: "url" })),
@@ -91,7 +104,13 @@ function parseParam(line) {
 
 async function start(values, dryRun) {
   const file = values.get("file");
-  const params = Object.fromEntries(values.get("params").split(/\r?\n/).filter((line) => line.trim()).map(parseParam));
+  const params = Object.fromEntries(
+    values
+      .get("params")
+      .split(/\r?\n/)
+      .filter((line) => line.trim())
+      .map(parseParam),
+  );
   const judge = values.get("reward_model");
   const request = {
     ...Object.fromEntries(TEXT_FIELDS.map((name) => [name, values.get(name) || null])),

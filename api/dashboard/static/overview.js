@@ -10,12 +10,19 @@ const PAGE_SIZE = 25;
 export function overviewPage(after) {
   const node = html("div.stack");
   async function refresh() {
-    const [jobs, models, workers] = await Promise.all([get("jobs", { limit: PAGE_SIZE, after }), get("models"), get("workers")]);
+    const [jobs, models, workers] = await Promise.all([
+      get("jobs", { limit: PAGE_SIZE, after }),
+      get("models"),
+      get("workers"),
+    ]);
     const live = workers.data.filter((worker) => worker.live);
     document.title = "batchyard";
     update(
       node,
-      html("div.columns.models", models.data.map((model) => modelCard(model, live, workers.backlog))),
+      html(
+        "div.columns.models",
+        models.data.map((model) => modelCard(model, live, workers.backlog)),
+      ),
       jobsCard(jobs, after, models.data[0]),
       live.length > 0 && workersCard(live),
     );
@@ -42,12 +49,17 @@ function modelCard(model, live, backlog) {
 
 function jobsCard(jobs, after, model) {
   const hint = model
-    ? ["No jobs here yet. Start one with New job, or with ", html("code", `batchyard submit FILE --model ${model.id}`)]
+    ? [
+        "No jobs here yet. Start one with New job, or with ",
+        html("code", `batchyard submit FILE --model ${model.id}`),
+      ]
     : ["No model is served yet. Start a worker with ", html("code", "batchyard worker MODEL")];
   return card(
     "Jobs",
     null,
-    jobs.data.length ? table("jobs", ["Job", "Status", "Progress", "Rate", "Time left", "Created"], jobs.data.map(jobCells)) : empty(hint),
+    jobs.data.length
+      ? table("jobs", ["Job", "Status", "Progress", "Rate", "Time left", "Created"], jobs.data.map(jobCells))
+      : empty(hint),
     (after || jobs.has_more) &&
       html(
         "div.row",
@@ -61,11 +73,18 @@ function jobCells(job) {
   const { total, failed } = job.request_counts;
   const { rows_per_second: rate, seconds_left: left } = job.progress;
   return [
-    [html("a", { href: `#/jobs/${job.id}` }, jobName(job)), html("small", `${kindName(job)} · ${job.model ?? "no model"}`)],
+    [
+      html("a", { href: `#/jobs/${job.id}` }, jobName(job)),
+      html("small", `${kindName(job)} · ${job.model ?? "no model"}`),
+    ],
     statusBadge(job),
     [
       progressBar(job),
-      html("small", `${count(rowsDone(job))} of ${plural(total, "row")}`, failed > 0 && html("span.bad", ` · ${count(failed)} failed`)),
+      html(
+        "small",
+        `${count(rowsDone(job))} of ${plural(total, "row")}`,
+        failed > 0 && html("span.bad", ` · ${count(failed)} failed`),
+      ),
     ],
     rate ? `${short(rate)} rows/s` : null,
     left ? duration(left) : null,
@@ -81,5 +100,9 @@ function workersCard(live) {
     short(stats.tokens_per_second),
     html("span.muted", moment(created_at)),
   ];
-  return card("Workers", null, table("workers", ["Worker", "In the batch", "Waiting", "Tokens/s", "Started"], live.map(cells)));
+  return card(
+    "Workers",
+    null,
+    table("workers", ["Worker", "In the batch", "Waiting", "Tokens/s", "Started"], live.map(cells)),
+  );
 }

@@ -13,11 +13,12 @@ const MAX_CHARACTERS = 4000;
 // Follows a job's results, one page for each call of `readMore`.
 export function resultFeed(id) {
   const values = [];
-  let [sampled, after, latest, latestDone] = [0, undefined, [], 0];
+  let [total, sampled, after, latest, latestDone, paused] = [0, 0, undefined, [], 0, false];
 
   async function readMore(job, done) {
     const path = `jobs/${id}/results`;
-    if (done > latestDone) {
+    total = done;
+    if (done > latestDone && !paused) {
       latest = (await get(path, { order: "desc", limit: SHOWN_ROWS, include_input: true })).data;
       latestDone = done;
     }
@@ -28,15 +29,27 @@ export function resultFeed(id) {
   }
 
   function histogramCard(job) {
-    const title = { generation: "Answer length, in tokens", embedding: "Input length, in tokens" }[job.kind] ?? "Reward scores";
-    const note = sampled > 0 && `${sampled < latestDone ? "first " : ""}${plural(sampled, "row")}`;
+    const title =
+      { generation: "Answer length, in tokens", embedding: "Input length, in tokens" }[job.kind] ??
+      "Reward scores";
+    const note = sampled > 0 && `${sampled < total ? "first " : ""}${plural(sampled, "row")}`;
     return card(title, note, values.length ? histogram(title, values) : empty("No answers yet."));
   }
 
-  function tableCard() {
+  function tableCard(running) {
     const cells = (result) => [count(result.index), text(prompt(result)), answer(result)];
-    const note = latestDone > SHOWN_ROWS && `latest ${SHOWN_ROWS} of ${count(latestDone)}`;
-    return card("Results", note, latest.length ? table("results", ["Row", "Input", "Answer"], latest.map(cells)) : empty("No results yet."));
+    const onclick = ({ target }) => (target.textContent = (paused = !paused) ? "Resume" : "Pause");
+    const note = [
+      latestDone > SHOWN_ROWS && `latest ${SHOWN_ROWS} of ${count(latestDone)}`,
+      (running || paused) && html("button", { onclick }, paused ? "Resume" : "Pause"),
+    ];
+    return card(
+      "Results",
+      note,
+      latest.length
+        ? table("results", ["Row", "Input", "Answer"], latest.map(cells))
+        : empty("No results yet."),
+    );
   }
 
   return { readMore, histogramCard, tableCard };
@@ -44,11 +57,15 @@ export function resultFeed(id) {
 
 const succeeded = (result) => result.response?.status_code === 200;
 
-const scores = (body) => (body.choices ?? body.data ?? body.results).map((item) => item.score ?? item.relevance_score);
+const scores = (body) =>
+  (body.choices ?? body.data ?? body.results).map((item) => item.score ?? item.relevance_score);
 
 function measures(job, body) {
   if (job.kind === "embedding") return body.usage.prompt_tokens;
-  if (job.kind === "generation") return Math.round((body.usage.completion_tokens ?? body.usage.output_tokens) / (body.choices?.length ?? 1));
+  if (job.kind === "generation")
+    return Math.round(
+      (body.usage.completion_tokens ?? body.usage.output_tokens) / (body.choices?.length ?? 1),
+    );
   return scores(body).filter((score) => score != null);
 }
 
@@ -60,7 +77,9 @@ function plain(value) {
   if (value == null || typeof value === "string") return value ?? "";
   if (!Array.isArray(value)) return plain(value.content ?? value.text ?? JSON.stringify(value));
   if (value.every((item) => typeof item === "number")) return value.join(" ");
-  return value.map((item) => (item?.role && value.length > 1 ? `${item.role}: ` : "") + plain(item)).join("\n");
+  return value
+    .map((item) => (item?.role && value.length > 1 ? `${item.role}: ` : "") + plain(item))
+    .join("\n");
 }
 
 function prompt({ input, columns }) {
@@ -84,4 +103,6 @@ function answer(result) {
 const decimal = (value) => value.toFixed(3);
 
 const vector = (values) =>
-  Array.isArray(values) ? `[${values.slice(0, 4).map(decimal).join(", ")}, …] ${plural(values.length, "dimension")}` : "a vector, in base64";
+  Array.isArray(values)
+    ? `[${values.slice(0, 4).map(decimal).join(", ")}, …] ${plural(values.length, "dimension")}`
+    : "a vector, in base64";
