@@ -135,7 +135,7 @@ def test_a_grammar_binds_only_its_own_rows(engine):
     )
     bound, free, broken = engine.run(
         [
-            Request(PROMPT, Sampling(40, n=8, grammar=grammar)),
+            Request(PROMPT, Sampling(40, n=16, temperature=9, grammar=grammar)),
             greedy(PROMPT),
             Request(PROMPT, Sampling(4, grammar="start: (")),
         ]

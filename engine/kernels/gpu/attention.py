@@ -128,7 +128,7 @@ def attention_kernel(
                 loaded = stored[:, None] & (dims < SIZE)[None, :] if SIZE != PADDED_SIZE else stored[:, None]
                 key = tl.load(keys + key_at[:, None] + dims[None, :], loaded, 0.0)
                 scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-                if SOFTCAP:
+                if SOFTCAP > 0:
                     scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
                 if masked:
                     behind = position[:, None] - at[None, :]

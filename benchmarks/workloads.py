@@ -1,0 +1,69 @@
+"""The CPU workloads, built from GSM8K's test set and the STS Benchmark's."""
+
+import csv
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+PEERS = {
+    "chat": ["transformers", "vllm"],
+    "few-shot": ["vllm"],
+    "embed": ["sentence-transformers", "vllm"],
+    "reward": ["transformers"],
+    "small-jobs": ["service-one-row-jobs"],
+}
+
+
+class Workload(NamedTuple):
+    kind: str
+    model: str
+    dtype: str
+    rows: list[Any]  # conversations, or texts to embed
+    max_tokens: int = 0
+
+
+def build(name: str, data: Path, dtype: str, scratch: Path) -> Workload:
+    problems = [json.loads(line) for line in (data / "gsm8k-test.jsonl").read_bytes().splitlines()]
+    questions = [problem["question"] for problem in problems]
+    match name:
+        case "chat":
+            return Workload("generation", GENERATOR, dtype, [_turns(text) for text in questions[:128]], 128)
+        case "small-jobs":
+            return Workload(
+                "generation", GENERATOR, dtype, [_turns(text[:40]) for text in questions[:1000]], 8
+            )
+        case "few-shot":
+            shots = [
+                f"Question: {problem['question']}\nAnswer: {problem['answer']}\n\n" for problem in problems
+            ]
+            prefixes = ["".join(shots[-20:][5 * group : 5 * group + 5]) for group in range(4)]
+            prompts = [f"{prefixes[row % 4]}Question: {questions[row]}\nAnswer:" for row in range(64)]
+            return Workload("generation", GENERATOR, dtype, [_turns(prompt) for prompt in prompts], 64)
+        case "embed":
+            with (data / "stsb-en-test.csv").open(encoding="utf-8", newline="") as file:
+                sentences = [sentence for row in csv.reader(file) for sentence in row[:2]]
+            return Workload("embedding", EMBEDDER, dtype, list(dict.fromkeys(sentences + questions)))
+        case "reward":
+            rows = [_turns(questions[row // 4], problems[row]["answer"]) for row in range(96)]
+            return Workload("reward", _reward_model(scratch), dtype, rows)
+    raise ValueError(name)
+
+
+def _turns(*texts: str) -> list[dict[str, str]]:
+    return [{"role": role, "content": text} for role, text in zip(("user", "assistant"), texts, strict=False)]
+
+
+def _reward_model(scratch: Path) -> str:
+    """The generator, with a seeded one-label head."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    folder = scratch / "reward-model"
+    transformers.AutoModelForSequenceClassification.from_pretrained(GENERATOR, num_labels=1).save_pretrained(
+        folder
+    )
+    transformers.AutoTokenizer.from_pretrained(GENERATOR).save_pretrained(folder)
+    return str(folder)
