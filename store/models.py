@@ -69,9 +69,12 @@ def register(database: Database, name: str, info: ModelInfo, files: dict[str, by
             old = connection.execute(select(models).where(models.c.name == name).with_for_update()).one()
             if old.fingerprint == info.fingerprint:
                 return
-            if _has_unfinished_jobs(connection, name):
-                changed = [key for key, value in asdict(info).items() if old.info.get(key) != value]
-                was = ", ".join(f"{key} {old.info.get(key)}" for key in changed)
+            # Field by field, since an upgrade that adds a field changes the fingerprint of the same model.
+            before = asdict(ModelInfo(**old.info))
+            was = ", ".join(
+                f"{key} {before[key]}" for key, value in asdict(info).items() if before[key] != value
+            )
+            if was and _has_unfinished_jobs(connection, name):
                 raise ModelError(
                     f"{name} has unfinished jobs that began with {was}; start the worker as before, "
                     "finish or cancel those jobs, or serve this model under another name"

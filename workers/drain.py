@@ -25,13 +25,7 @@ OUTAGE_PAUSE_SECONDS = 0.5
 
 class Drain:
     def __init__(
-        self,
-        settings: Settings,
-        database: Database,
-        tickets: Tickets,
-        worker: Worker,
-        batch: Batch,
-        stopping: threading.Event,
+        self, settings: Settings, database: Database, tickets: Tickets, worker: Worker, batch: Batch
     ) -> None:
         self.lease_losses = 0
         self._settings = settings
@@ -39,15 +33,14 @@ class Drain:
         self._tickets = tickets
         self._worker = worker
         self._batch = batch
-        self._stopping = stopping
         self._leases: dict[Lease, int] = {}  # with how many of its rows are not yet committed
         self._outcomes: list[Outcome] = []
         self._more_queued = True  # the last claim filled the batch, so the queue may not be empty
         self._claimed_at = self._committed_at = self._renewed_at = 0.0
 
-    def run(self) -> None:
+    def run(self, stopping: threading.Event) -> None:
         failing = False
-        while not self._stopping.is_set():
+        while not stopping.is_set():
             try:
                 self._batch.collect(LOOK_SECONDS if self._leases else 0)
                 self._renew()
@@ -63,7 +56,7 @@ class Drain:
                 if not failing:
                     log.warning("cannot use the database; trying again", extra={"error": logs.reason(error)})
                 failing = True
-                self._stopping.wait(OUTAGE_PAUSE_SECONDS)
+                stopping.wait(OUTAGE_PAUSE_SECONDS)
 
     def hand_back(self) -> None:
         """Commit what is finished, and free the rest for other workers."""

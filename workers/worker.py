@@ -48,10 +48,10 @@ def run_worker(settings: Settings, name: str, options: EngineOptions, load: Load
                 extra={"worker": worker.id, "model": name, "backend": info.backend, "dtype": info.dtype},
             )
             batch = Batch(settings, translator, engine, start_engine)
-            drain = Drain(settings, database, tickets, worker, batch, stopping)
+            drain = Drain(settings, database, tickets, worker, batch)
             try:
                 tickets.offer(model_queue(name))  # for whatever queued up before
-                _serve(settings, database, worker, batch, drain, stopping)
+                _Service(settings, database, worker, batch, drain, stopping).run()
             finally:
                 batch.engine.close()
 
@@ -66,61 +66,75 @@ def _wait_for_load(engine: EngineProcess, options: EngineOptions, stopping: thre
         ) from None
 
 
-def _serve(
-    settings: Settings,
-    database: Database,
-    worker: Worker,
-    batch: Batch,
-    drain: Drain,
-    stopping: threading.Event,
-) -> None:
-    draining = threading.Lock()
-    failures: list[Exception] = []
+class _Service:
+    """Drains in Celery's thread, and heartbeats in the caller's."""
 
-    def on_ticket() -> None:
-        with draining:
+    def __init__(
+        self,
+        settings: Settings,
+        database: Database,
+        worker: Worker,
+        batch: Batch,
+        drain: Drain,
+        stopping: threading.Event,
+    ) -> None:
+        self._settings = settings
+        self._database = database
+        self._worker = worker
+        self._batch = batch
+        self._drain = drain
+        self._stopping = stopping
+        self._draining = threading.Lock()  # its holder may use the batch
+        self._failure: Exception | None = None
+        self._tokens = 0
+        self._counted_at = 0.0
+
+    def run(self) -> None:
+        consume(self._settings, model_queue(self._worker.model), self._on_ticket)
+        try:
+            while not self._stopping.is_set():
+                self._tend_idle_engine()
+                with suppress(*UNAVAILABLE):
+                    self._beat()
+                self._stopping.wait(min(BEAT_SECONDS, self._settings.lease_seconds / 3))
+        finally:
+            self._stopping.set()
+            with self._draining, suppress(*UNAVAILABLE):  # without the database, the leases just run out
+                self._drain.hand_back()
+                workers.leave(self._database, self._worker)
+        if self._failure:
+            raise self._failure
+
+    def _on_ticket(self) -> None:
+        with self._draining:
             try:
-                drain.run()
+                self._drain.run(self._stopping)
             except Exception as error:  # Celery would log it and go on, with the batch in an unknown state
-                failures.append(error)
-                stopping.set()
+                self._failure = error
+                self._stopping.set()
 
-    consume(settings, model_queue(worker.model), on_ticket)
-    try:
-        _beat_until_stopped(settings, database, worker, batch, drain, stopping)
-    finally:
-        stopping.set()
-        with draining, suppress(*UNAVAILABLE):  # without the database, the leases just run out
-            drain.hand_back()
-            workers.leave(database, worker)
-    if failures:
-        raise failures[0]
+    def _tend_idle_engine(self) -> None:
+        """Read its last report, or start it again before the next job has to wait for that."""
+        if self._draining.acquire(blocking=False):
+            try:
+                self._batch.collect(0)
+            finally:
+                self._draining.release()
 
-
-def _beat_until_stopped(
-    settings: Settings,
-    database: Database,
-    worker: Worker,
-    batch: Batch,
-    drain: Drain,
-    stopping: threading.Event,
-) -> None:
-    tokens_before, before = 0, 0.0
-    while not stopping.is_set():
-        totals, now = batch.engine.stats, time.monotonic()
+    def _beat(self) -> None:
+        totals, now = self._batch.engine.stats, time.monotonic()
         tokens = totals.prompt_tokens + totals.generated_tokens
         stats = WorkerStats(
             **asdict(totals),
-            tokens_per_second=max(tokens - tokens_before, 0) / (now - before),  # a new engine counts from 0
-            lease_losses=drain.lease_losses,
-            engine_restarts=batch.engine_restarts,
+            tokens_per_second=max(tokens - self._tokens, 0)
+            / (now - self._counted_at),  # a new engine counts from 0
+            lease_losses=self._drain.lease_losses,
+            engine_restarts=self._batch.engine_restarts,
         )
-        tokens_before, before = tokens, now
-        with suppress(*UNAVAILABLE):
-            if not workers.beat(database, worker, stats, settings.lease_seconds):
-                raise ModelError(
-                    f"{worker.model} is now served with another revision or dtype; this worker stops"
-                )
-            if settings.alive_file:
-                settings.alive_file.touch()
-        stopping.wait(min(BEAT_SECONDS, settings.lease_seconds / 3))
+        self._tokens, self._counted_at = tokens, now
+        if not workers.beat(self._database, self._worker, stats, self._settings.lease_seconds):
+            raise ModelError(
+                f"{self._worker.model} is now served with another revision or dtype; this worker stops"
+            )
+        if self._settings.alive_file:
+            self._settings.alive_file.touch()
