@@ -36,7 +36,7 @@ lint: .venv/installed-dev
 	mkdir -p .venv/link && ln -sfn ../.. .venv/link/batchyard
 	cd .venv/link && ../bin/mypy --config-file batchyard/pyproject.toml -m batchyard.settings \
 		$(foreach name,api cli engine migrations protocol store workers,-p batchyard.$(name))
-	cd .venv/link && ../bin/lint-imports --config batchyard/pyproject.toml
+	cd .venv/link && ../bin/lint-imports --no-logo batchyard/pyproject.toml
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "batchyard needs Python 3.11 or newer: make PYTHON=python3.12 ...")'

@@ -42,7 +42,7 @@ def _check_columns(file: Path, rows: list[Row], request: dict[str, Any], setting
 def first_inputs(file: Path, input_column: str | None, settings: Settings) -> list[Any]:
     """The texts or conversations that `verify` compares on."""
     spec = JobSpec("generation", "any", "/v1/chat/completions", input_column=input_column)
-    inputs = []
+    inputs: list[Any] = []
     for row in _first_rows(file, VERIFIED_ROWS, settings):
         parsed = parse_row(row, spec, settings)
         if parsed.error:
