@@ -7,10 +7,10 @@ the number type is the same on every side, and model load is left out.
 """
 
 import argparse
+import itertools
 import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -84,13 +84,19 @@ def agreement(work: Workload, ours: list[Any], theirs: list[Any]) -> str:
 
 def matrix_rate(dtype: str) -> float:
     """The best FLOP/s of packed weights, on a product that stays in the cache."""
-    layer = Linear(torch.nn.Linear(1024, 1536, bias=False, dtype=getattr(torch, dtype)))
-    x, seconds = torch.randn(384, 1024, dtype=getattr(torch, dtype)), []
-    for _ in range(100):
+    layer = Linear(torch.nn.Linear(512, 3072, bias=False, dtype=getattr(torch, dtype)))
+    x, seconds = torch.randn(144, 512, dtype=getattr(torch, dtype)), []
+    for _ in range(300):
         started = time.perf_counter()
         layer(x)
         seconds.append(time.perf_counter() - started)
-    return 2 * 384 * 1024 * 1536 / min(seconds)
+    return 2 * 144 * 512 * 3072 / min(seconds)
+
+
+def common_length(ours: list[int], theirs: list[int]) -> int:
+    return sum(
+        1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(ours, theirs, strict=False))
+    )
 
 
 def least_flops(work: Workload, outputs: list[Any]) -> tuple[float, int]:
@@ -102,7 +108,7 @@ def least_flops(work: Workload, outputs: list[Any]) -> tuple[float, int]:
     prompts = sorted(encode(tokenizer, work, work.rows))
     tokens = sum(map(len, prompts))
     if work.kind != "embedding":
-        tokens -= sum(len(os.path.commonprefix(pair)) for pair in zip(prompts, prompts[1:], strict=False))
+        tokens -= sum(common_length(*pair) for pair in itertools.pairwise(prompts))
     generated = sum(map(len, tokenizer(outputs).input_ids)) if work.max_tokens else 0
     return 2 * (
         weights * (tokens + generated) + body.get_input_embeddings().weight.numel() * generated

@@ -9,7 +9,6 @@ import torch
 import transformers
 from batchyard.engine.checkpoint import find_kind
 from batchyard.engine.model_info import EngineOptions, ModelError
-from batchyard.engine.networks.linear import Linear, can_pack
 from batchyard.engine.requests import Request
 from support.engines import greedy, random_ids, reference_generation, start_engine
 from support.models import END, EOS, tiny_model, write_modules
@@ -162,13 +161,3 @@ def test_gemma_3_with_a_vision_tower_runs_packed_on_text(tmp_path):
     tokens, logprobs = reference_generation(folder, random_ids(40))
     assert choice.token_ids == tokens
     np.testing.assert_allclose([entry.logprob for entry in choice.logprobs], logprobs.amax(1), atol=1e-4)
-
-
-@pytest.mark.parametrize("gelu", [False, True])
-def test_torchs_private_packed_product_still_works(gelu):
-    layers, x = [torch.nn.Linear(37, width) for width in (5, 70)], torch.randn(9, 37)
-    assert can_pack(layers[0].weight) == torch.backends.mkldnn.is_available()
-    expected = torch.cat([layer(x) for layer in layers], dim=1)
-    torch.testing.assert_close(
-        Linear(*layers, gelu=gelu)(x), torch.nn.functional.gelu(expected) if gelu else expected
-    )

@@ -1,5 +1,6 @@
 """The C++ kernels. They run on torch's own OpenMP threads."""
 
+import functools
 import subprocess
 
 import torch
@@ -9,6 +10,7 @@ from ..interface import MAX_PARTS, Activation, Attention, Batch, Choosing, Layer
 from .compiler import kernel
 
 
+@functools.cache
 def obstacle(dtype: torch.dtype) -> str | None:
     """Why these kernels cannot be used here, if they cannot."""
     try:
