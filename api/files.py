@@ -23,6 +23,7 @@ from ..protocol.files import (
 from ..protocol.ids import created_at
 from ..protocol.pages import Page
 from ..store import files, jobs, uploads
+from ..store.outputs import Fate
 from .body_limits import too_large
 from .dependencies import After, Db, Owner, Parts, Service
 from .job_view import whole_seconds
@@ -148,16 +149,9 @@ def _read(service: Service, file: files.File) -> Iterator[bytes]:
     if file.job_id is None:
         return files.read_chunks(service.database, file.id)
     job = jobs.get(service.database, file.owner, file.job_id)
-    is_output = file.id == job.output_file_id
-    lines = result_lines(
-        service.database,
-        job,
-        service.settings,
-        succeeded=is_output,
-        failed=is_output == job.spec.refused_rows_in_output,
-        unfinished=not is_output,
-    )
-    return jsonl_chunks(lines)
+    in_output = {Fate.SUCCEEDED, Fate.FAILED} if job.spec.refused_rows_in_output else {Fate.SUCCEEDED}
+    fates = in_output if file.id == job.output_file_id else set(Fate) - in_output
+    return jsonl_chunks(result_lines(service.database, job, service.settings, fates))
 
 
 def _describe(service: Service, file: files.File) -> FileObject:

@@ -18,6 +18,7 @@ from ..protocol.strict_json import dumps
 from ..store import outputs
 from ..store.database import Database
 from ..store.jobs import Job
+from ..store.outputs import Fate
 from .dependencies import After, Config, Db, Limit
 from .jobs import OwnJob
 
@@ -40,13 +41,13 @@ def list_results(
 ) -> Response:
     """In order of completion. Following `after=last_id` never skips or repeats a row, even mid-job."""
     found, has_more = outputs.after_cursor(database, job, after, limit, newest_first=order == "desc")
-    lines = []
-    for row, line in found:
-        assert line is not None
-        if include_input:
-            line = b'%s,"input":%s}' % (line[:-1], dumps(parse_row(row, job.spec, settings).body))
-        lines.append(line)
-    ids = [result_id(job.id, row.index) for row, _ in found]
+    lines = [line for _, line in found]
+    if include_input:
+        lines = [
+            b'%s,"input":%s}' % (line[:-1], dumps(parse_row(row, job.spec, settings).body))
+            for row, line in outputs.with_rows(database, job, found)
+        ]
+    ids = [result_id(job.id, index) for index, _ in found]
     rest = {"has_more": has_more, "first_id": ids[0] if ids else None, "last_id": ids[-1] if ids else after}
     page = b'{"object":"list","data":[%s],%s' % (b",".join(lines), dumps(rest)[1:])
     return Response(page, media_type="application/json")
@@ -69,10 +70,11 @@ def export_results(
         raise RequestError("only a best_of_n job has preference pairs", param="pairs")
 
     def lines() -> Iterator[bytes]:
-        if not pairs:
-            return result_lines(database, job, settings)
-        found = outputs.with_rows(database, job, failed=False, unfinished=False)
-        return preference_pairs((parse_row(row, job.spec, settings), line) for row, line in found if line)
+        return (
+            _pair_lines(database, job, settings)
+            if pairs
+            else result_lines(database, job, settings, set(Fate))
+        )
 
     if format == "jsonl":
         chunks = exports.jsonl_chunks(lines())
@@ -94,17 +96,19 @@ def _parquet_chunks(table: exports.Table) -> Iterator[bytes]:
     return parquet_chunks(table)
 
 
-def result_lines(
-    database: Database,
-    job: Job,
-    limits: Limits,
-    succeeded: bool = True,
-    failed: bool = True,
-    unfinished: bool = True,
-) -> Iterator[bytes]:
-    """The lines of the chosen outcomes in input order. A row is unfinished only once its job has ended."""
-    if unfinished and job.status in (Status.CANCELLED, Status.EXPIRED):
-        for row, line in outputs.with_rows(database, job, succeeded, failed):
-            yield line or unfinished_line(job.id, parse_row(row, job.spec, limits), job.status)
-    elif succeeded or failed:
-        yield from outputs.finished_lines(database, job, None if succeeded and failed else failed)
+def _pair_lines(database: Database, job: Job, limits: Limits) -> Iterator[bytes]:
+    for page in outputs.in_input_order(database, job, {Fate.SUCCEEDED}):
+        found = outputs.with_rows(database, job, page)
+        yield from preference_pairs((parse_row(row, job.spec, limits), line) for row, line in found)
+
+
+def result_lines(database: Database, job: Job, limits: Limits, fates: set[Fate]) -> Iterator[bytes]:
+    """The lines of rows with these fates, in input order. A row is unfinished only once its job has ended."""
+    if job.status not in (Status.CANCELLED, Status.EXPIRED):
+        fates = fates - {Fate.UNFINISHED}
+    for page in outputs.in_input_order(database, job, fates):
+        if all(line for _, line in page):
+            yield from (line for _, line in page)
+        else:
+            for row, line in outputs.with_rows(database, job, page):
+                yield line or unfinished_line(job.id, parse_row(row, job.spec, limits), job.status)

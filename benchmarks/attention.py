@@ -19,10 +19,10 @@ from batchyard.engine.requests import Request
 from batchyard.engine.scheduler import Chunk
 
 PAGE = 16
-NARROW = [attention.Blocks(16, *shape) for shape in itertools.product((32, 64, 128), (2, 4), (2, 3, 4))]
+NARROW = [attention.Blocks(16, *shape) for shape in itertools.product((32, 64, 128), (2, 4), (2, 3, 5))]
 WIDE = [
     attention.Blocks(rows, keys, warps, stages)
-    for (rows, warps), keys, stages in itertools.product(((64, 4), (128, 4), (128, 8)), (32, 64, 128), (2, 3))
+    for (rows, warps), keys, stages in itertools.product(((64, 4), (128, 4), (128, 8)), (64, 128), (2, 3, 5))
 ]
 CASES = {  # heads, key heads, head size, rows, length, new tokens in each row; None for an encoder
     "decode 256 x 1,536": (32, 8, 128, 256, 1536, 1),

@@ -16,7 +16,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
@@ -85,9 +84,7 @@ def time_generate_batch(name: str) -> Timing:
     work = WORKLOADS[name]
     settings = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=work.new_tokens)
     # Without FlashAttention it attends densely over the whole batch, so a small step is what suits it.
-    batching = transformers.ContinuousBatchingConfig(
-        max_batch_tokens=int(os.environ.get("PEER_STEP_TOKENS", 1024))
-    )
+    batching = transformers.ContinuousBatchingConfig(max_batch_tokens=1024)
     with build_model(work.shape).continuous_batching_context_manager(
         settings, block=False, continuous_batching_config=batching, warmup=False
     ) as manager:
@@ -137,8 +134,8 @@ def time_sentence_transformers(name: str) -> Timing:
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *arguments).result()
+    with multiprocessing.get_context("spawn").Pool(1) as pool:  # which ends the process, threads and all
+        return pool.apply_async(function, arguments).get(timeout=300)
 
 
 def compare(label: str, ours: Timing, theirs: Timing) -> None:

@@ -48,7 +48,7 @@ class Graphs:
         }
 
     def capture(self) -> None:
-        """Until this is called the same steps run uncaptured. The buffers hold only padding, so nothing is written."""
+        """Without this the same steps run uncaptured. The buffers hold only padding, so nothing is stored."""
         pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())

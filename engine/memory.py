@@ -32,8 +32,8 @@ def cache_tokens(model: Any, options: EngineOptions, weight_bytes: int, rows: in
     budget = min(free - _GIB / 2, total * options.memory_fraction - weight_bytes) - step_bytes
     if budget < 256 * token_bytes:
         raise ModelError(
-            f"{options.model} leaves no room for a KV cache: its weights take {weight_bytes / _GIB:.1f} GiB and "
-            f"{free / _GIB:.1f} GiB is free; raise --memory-fraction, or lower --max-step-tokens"
+            f"{options.model} leaves no room for a KV cache: its weights take {weight_bytes / _GIB:.1f} GiB "
+            f"and {free / _GIB:.1f} GiB is free; raise --memory-fraction, or lower --max-step-tokens"
         )
     return int(budget) // token_bytes
 

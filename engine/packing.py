@@ -63,7 +63,8 @@ def _starts(counts: Integers) -> Integers:
 
 def _positions(spans: Integers) -> Integers:
     first, count, _, length = spans.T
-    return np.arange(count.sum(), dtype=np.int32) + np.repeat(length - count - first, count)
+    positions: Integers = np.arange(count.sum(), dtype=np.int32) + np.repeat(length - count - first, count)
+    return positions
 
 
 def _batch(*fields: Integers) -> Batch:

@@ -72,7 +72,7 @@ class Sampler:
         return Draw(rows, safe_tokens, Download(tokens), measured)
 
     def accept(self, draw: Draw) -> list[Sequence]:
-        """Append the drawn tokens and finish the sequences that end. Returns those that had no finite logits."""
+        """Append the tokens and finish the sequences that end. Returns those that had no finite logits."""
         spoiled = []
         measured = iter(logprobs.read(draw.logprobs) if draw.logprobs else ())
         for (sequence, sampling), token in zip(draw.rows, draw.download.wait()[0].tolist(), strict=True):

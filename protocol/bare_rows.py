@@ -71,6 +71,11 @@ def _find_input(columns: Mapping[str, Any], names: tuple[str, ...]) -> Any:
     for name in names:
         if columns.get(name) is not None:
             return columns[name]
+    for name, value in columns.items():
+        if name.lower() in names:  # a spreadsheet's `Text`
+            if value is None:
+                raise RequestError(f"the input column {name!r} is null", code="missing_column")
+            return value
     raise RequestError(
         f"no input in any of the columns {', '.join(dict.fromkeys(names))}; "
         f"the row has {list_columns(columns)}. Name one with `input_column` (--input-column)",

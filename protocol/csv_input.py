@@ -12,8 +12,11 @@ from .strict_json import dumps
 
 
 def read_csv(stream: IO[bytes], limits: Limits, delimiter: str) -> Iterator[tuple[int, bytes]]:
-    records = without_blanks(_records(stream, limits, delimiter), any, limits)
-    line, header = next(records, (1, []))
+    records = without_blanks(_records(stream, limits, delimiter), _has_text, limits)
+    line, cells = next(records, (1, []))
+    header = [name.strip() for name in cells]
+    while header and not header[-1]:
+        header.pop()
     if repeated := [name for name, count in Counter(header).items() if name and count > 1]:
         message = f"line {line}: the header names {repeated[0]!r:.100} twice; is the header missing?"
         raise FileError(message, "invalid_csv", line)
@@ -28,6 +31,10 @@ def read_csv(stream: IO[bytes], limits: Limits, delimiter: str) -> Iterator[tupl
                 line,
             )
         yield line, dumps(dict(zip(names, cells, strict=False)))
+
+
+def _has_text(cells: list[str]) -> bool:
+    return any(map(str.strip, cells))
 
 
 def _records(stream: IO[bytes], limits: Limits, delimiter: str) -> Iterator[tuple[int, list[str]]]:

@@ -76,7 +76,13 @@ def _numbered_lines(
         return _read_jsonl(stream, limits)
     from .csv_input import read_csv
 
-    return read_csv(stream, limits, "\t" if file_format == "tsv" else ",")
+    return read_csv(stream, limits, "\t" if file_format == "tsv" else _delimiter_of(stream.peek(1)))
+
+
+def _delimiter_of(start: bytes) -> str:
+    """Spreadsheets in many countries save "CSV" with semicolons. The header shows which it is."""
+    header = b"".join(start.lstrip().splitlines()[:1])
+    return max(",;\t", key=lambda delimiter: header.count(delimiter.encode()))
 
 
 def _read_jsonl(stream: IO[bytes], limits: Limits) -> Iterator[tuple[int, bytes]]:

@@ -37,7 +37,8 @@ def loads(data: bytes, max_depth: int) -> Any:
         message = f"byte {error.start + 1} is not UTF-8; save the text as UTF-8"
         raise RequestError(message, code="invalid_json") from None
     except json.JSONDecodeError as error:
-        message = f"not valid JSON: {error.msg} (character {error.pos + 1})"
+        fault = "more follows the first value" if error.msg == "Extra data" else error.msg
+        message = f"not valid JSON: {fault} (character {error.pos + 1})"
         raise RequestError(message, code="invalid_json") from None
     except ValueError as error:
         raise RequestError(f"not valid JSON: {error}", code="invalid_json") from None

@@ -1,13 +1,19 @@
-"""A job's results on their way out: in order of completion for the live cursor, else in input order."""
+"""A job's results on their way out: in order of completion for the live cursor, else in input order.
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+Each query reads one closed range of one table. A job's rows arrive faster than PostgreSQL's statistics, and
+with stale ones it may answer a join or a LIMIT by reading the whole job for every page.
+"""
 
-from sqlalchemy import ColumnElement, Select, and_, or_, select
+from collections.abc import Callable, Collection, Iterator
+from enum import Enum, auto
+from typing import Any
+
+from sqlalchemy import ColumnElement, func, select
 
 from ..protocol.errors import RequestError
 from ..protocol.lines import Row
 from ..protocol.results import result_id
+from . import jobs
 from .database import Database
 from .jobs import Job
 from .tables import results, rows
@@ -15,89 +21,92 @@ from .tables import results, rows
 PAGE_BYTES = 4 << 20
 MAX_PAGE_ROWS = 2000
 
-_ROW_OF_RESULT = and_(rows.c.job == results.c.job, rows.c.index == results.c.index)
+Line = tuple[int, bytes]  # a row's index, and its result
 
 
-class Output(NamedTuple):
-    row: Row
-    line: bytes | None  # None for a row that was never finished
+class Fate(Enum):
+    SUCCEEDED = auto()
+    FAILED = auto()
+    UNFINISHED = auto()
 
 
 def after_cursor(
     database: Database, job: Job, after: str | None, limit: int, newest_first: bool
-) -> tuple[list[Output], bool]:
+) -> tuple[list[Line], bool]:
     """Up to `limit` results, or fewer if they are large, and whether more are ready."""
-    done = job.completed + job.failed
-    cursor = _seq_of(database, job, after) if after else done + 1 if newest_first else 0
-    within_reach = results.c.seq.between(cursor - limit, cursor + limit)
-    query = (
-        _outputs().join_from(results, rows, _ROW_OF_RESULT).where(results.c.job == job.number, within_reach)
-    )
-    key, start, ready = (
-        (-results.c.seq, -cursor, cursor - 1) if newest_first else (results.c.seq, cursor, done - cursor)
-    )
-    found: list[Output] = []
-    size = 0
-    for page in _pages(database, query, key, start):
-        found += map(_output, page)
-        if (size := size + _size(page)) > 8 * PAGE_BYTES:
+    done = 0 if job.dry_run else job.completed + job.failed
+    if newest_first:
+        ready = range(_seq_of(database, job, after) - 1 if after else done, 0, -1)
+    else:
+        ready = range(_seq_of(database, job, after) + 1 if after else 1, done + 1)
+    query = select(results.c.index, results.c.line).where(results.c.job == job.number)
+    query = query.order_by(results.c.seq.desc() if newest_first else results.c.seq)
+    found: list[Line] = []
+    for page in _pages(ready[:limit], lambda span: _read(database, query, results.c.seq, span)):
+        found += page
+        if _size(found) > 8 * PAGE_BYTES:
             break
-    return found, 0 < len(found) < ready  # a dry run counts rows, but has no results
+    return found, len(found) < len(ready)
 
 
-def finished_lines(database: Database, job: Job, failed: bool | None = None) -> Iterator[bytes]:
-    """The results that `job` counts, in input order. Later ones are left out, so that two passes agree."""
-    query = select(results.c.line).where(results.c.job == job.number, _counted(job))
-    if failed is not None:
-        query = query.where(results.c.cause.is_not(None) if failed else results.c.cause.is_(None))
-    for page in _pages(database, query, results.c.index):
-        yield from (record[0] for record in page)
+def in_input_order(database: Database, job: Job, fates: Collection[Fate]) -> Iterator[list[Line]]:
+    """Pages of results, in which an unfinished row's is empty. Results later than `job` are left out."""
+    done = job.completed + job.failed
+    stored = select(results.c.index, results.c.line, results.c.seq, results.c.cause.is_(None))
+    stored = stored.where(results.c.job == job.number).order_by(results.c.index)
+    if set(fates) == {Fate.FAILED}:
+        stored = stored.where(results.c.cause.is_not(None))
+    every_row = select(rows.c.index).where(rows.c.job == job.number).order_by(rows.c.index)
+    wanted = {True: Fate.SUCCEEDED in fates, False: Fate.FAILED in fates}
+
+    def read(span: range) -> list[Line]:
+        found = _read(database, stored, results.c.index, span)
+        page = [(index, line) for index, line, seq, succeeded in found if wanted[succeeded] and seq <= done]
+        if Fate.UNFINISHED in fates:
+            indices = {index for (index,) in _read(database, every_row, rows.c.index, span)}
+            page = sorted([*page, *((index, b"") for index in indices - {record[0] for record in found})])
+        return page
+
+    with database.read() as connection:  # a retry's indices have gaps, so its total does not tell
+        last = connection.scalar(select(func.max(rows.c.index)).where(rows.c.job == job.number))
+    yield from _pages(range(0 if last is None else last + 1), read)
+    jobs.get(
+        database, job.owner, job.id
+    )  # deleted meanwhile: break the download, so that it cannot look whole
 
 
-def with_rows(
-    database: Database, job: Job, succeeded: bool = True, failed: bool = True, unfinished: bool = True
-) -> Iterator[Output]:
-    """Rows of the chosen outcomes, each with its result, in input order."""
-    outcomes = [
-        (succeeded, results.c.line.is_not(None) & results.c.cause.is_(None)),
-        (failed, results.c.cause.is_not(None)),
-        (unfinished, results.c.line.is_(None)),
-    ]
-    query = _outputs().join_from(rows, results, _ROW_OF_RESULT & _counted(job), isouter=True)
-    query = query.where(rows.c.job == job.number, or_(*(outcome for wanted, outcome in outcomes if wanted)))
-    for page in _pages(database, query, rows.c.index):
-        yield from map(_output, page)
+def with_rows(database: Database, job: Job, lines: list[Line]) -> Iterator[tuple[Row, bytes]]:
+    """Each result with the row that it answers."""
+    query = select(rows.c.index, rows.c.line, rows.c.data).where(rows.c.job == job.number)
 
-
-def _outputs() -> Select[Any, Any, Any, Any]:
-    return select(rows.c.index, rows.c.line, rows.c.data, results.c.line.label("result"))
-
-
-def _output(record: Any) -> Output:
-    return Output(Row(*record[:3]), record[3])
-
-
-def _counted(job: Job) -> ColumnElement[bool]:
-    # Adding 0 keeps the planner off the index on `seq`, with which it would sort the whole job for each page.
-    return results.c.seq + 0 <= job.completed + job.failed
-
-
-def _pages(database: Database, query: Any, key: ColumnElement[int], after: int = -1) -> Iterator[list[Any]]:
-    """Pages by key, each sized by the one before, and holds no connection in between."""
-    limit = 16
-    query = query.add_columns(key.label("page_key")).order_by(key)
-    while True:
+    def read(span: range) -> list[Any]:
+        wanted = lines[span.start : span.stop]
         with database.read() as connection:
-            page = list(connection.execute(query.where(key > after).limit(limit)))
+            found = connection.execute(query.where(rows.c.index.in_([index for index, _ in wanted])))
+            by_index = {record[0]: record for record in found}
+        return [(*by_index[index], line) for index, line in wanted if index in by_index]
+
+    for page in _pages(range(len(lines)), read):
+        yield from ((Row(index, number, data), line) for index, number, data, line in page)
+
+
+def _pages(keys: range, read: Callable[[range], list[Any]]) -> Iterator[list[Any]]:
+    """Each page is sized by the one before, and no connection is held in between."""
+    length = 16
+    while keys:
+        page = read(keys[:length])
         yield page
-        if len(page) < limit:
-            return
-        after = page[-1].page_key
-        limit = max(1, min(MAX_PAGE_ROWS, 8 * limit, PAGE_BYTES * limit // _size(page)))
+        keys = keys[length:]
+        length = max(1, min(MAX_PAGE_ROWS, 8 * length, PAGE_BYTES * length // _size(page)))
+
+
+def _read(database: Database, query: Any, key: ColumnElement[int], span: range) -> list[Any]:
+    with database.read() as connection:
+        return list(connection.execute(query.where(key.between(*sorted((span[0], span[-1]))))).all())
 
 
 def _size(page: list[Any]) -> int:
-    return 1 + sum(len(value) for record in page for value in record if isinstance(value, bytes))
+    return 1 + sum(len(value) for record in page for value in record if type(value) is bytes)
 
 
 def _seq_of(database: Database, job: Job, after: str) -> int:

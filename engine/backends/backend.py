@@ -22,12 +22,12 @@ class Backend(Protocol):
     def step(self) -> None: ...
 
     def shrink(self) -> bool:
-        """After a step ran out of memory: take its work back, and halve the steps. False if they cannot shrink."""
+        """Take back a step that ran out of memory, and halve the steps. False if they cannot shrink."""
 
     def occupancy(self) -> Occupancy: ...
 
 
 def pooled_results(values: NDArray[np.float32], pendings: list[Pending]) -> list[Pooled | Failed]:
-    finite = np.isfinite(values).all(axis=1).tolist()
+    finite = np.all(np.isfinite(values), axis=1).tolist()
     rows = zip(values.copy(), finite, pendings, strict=True)  # a copy frees the pinned memory
     return [Pooled(row, pending.cached_tokens) if sound else NOT_FINITE for row, sound, pending in rows]

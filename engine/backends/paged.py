@@ -47,7 +47,7 @@ class PagedBackend:
             self._scheduler.add(sequence)
 
     def step(self) -> None:
-        """With overlap, a step's layers are queued before the last step's tokens are read, and its sampling after.
+        """With overlap, a step's layers are queued before the last step is read, and its sampling after.
 
         The device never waits for the host, yet penalties and grammars see every earlier token. The price
         is one wasted token for each sequence that stops early.
@@ -129,7 +129,7 @@ class PagedBackend:
             self._spoil(sequence)
 
     def _spoil(self, sequence: Sequence) -> None:
-        """A NaN reaches earlier tokens too (0 times NaN), so it may have come in another row's prefix pages."""
+        """A NaN reaches earlier tokens too (0 times NaN), so it may have come in another row's pages."""
         self._scheduler.pages.forget(sequence.pages)
         if not sequence.borrows:
             sequence.pending.finish(NOT_FINITE)

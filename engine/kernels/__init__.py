@@ -1,4 +1,4 @@
-"""The engine's kernels, three times: Triton for a GPU, C++ for a CPU, and the torch twins that define both."""
+"""The kernels, three times: Triton for a GPU, C++ for a CPU, and the torch twins that define both."""
 
 import logging
 from typing import cast

@@ -90,7 +90,7 @@ class Kernels(Protocol):
         """Write [tokens, kv_heads, head_size] keys and values to their slots."""
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, how: Attention) -> Tensor:
-        """Attention for [tokens, heads, head_size] queries, over a cache or the step's own keys and values."""
+        """Attention for [tokens, heads, head_size] queries, over a cache or the step's own keys."""
 
     def choose(self, logits: Tensor, choosing: Choosing) -> Tensor:
         """One int32 token for each row, or -1 where the logits hold a NaN or have no finite maximum.

@@ -29,7 +29,7 @@ def is_causal(config: Any) -> bool:
 
 
 def rope_depends_on_batch(config: Any) -> bool:
-    """LongRoPE switches on the batch's largest position. Dynamic RoPE does too, but only past our length limit."""
+    """LongRoPE switches on the batch's largest position. So does dynamic RoPE, but past our limit."""
     parameters = getattr(config.get_text_config(), "rope_parameters", None) or {}
     groups = [parameters, *(group for group in parameters.values() if isinstance(group, dict))]
     return any(group.get("rope_type") == "longrope" for group in groups)

@@ -4,9 +4,13 @@ import random
 
 import openai
 import pytest
-from batchyard.store import files, tables
+from batchyard.protocol.errors import RequestError
+from batchyard.store import files, jobs, outputs, results, shards, tables
+from batchyard.store.workers import Worker
 from sqlalchemy import func, select, update
-from support.local_api import envelope, jsonl, refusal
+from support.local_api import envelope, jsonl, local_api, refusal
+from support.stand_in import StandIn
+from support.yard import outcomes
 
 CONTENT = random.Random(0).randbytes(2 * files.CHUNK_BYTES + 5)
 
@@ -14,6 +18,33 @@ CONTENT = random.Random(0).randbytes(2 * files.CHUNK_BYTES + 5)
 def stored_chunks(api):
     with api.database.read() as connection:
         return connection.scalar(select(func.count()).select_from(tables.file_chunks))
+
+
+def finished_job(api, rows, failing=()):
+    job_id = api.submit(inputs=[{"text": "Hello"}] * rows).json()["id"]
+    for lease in shards.claim(api.database, Worker("w", "chat", StandIn().info.fingerprint), {}, rows, 60):
+        results.commit(api.database, outcomes(lease, failing))
+    return jobs.get(api.database, "default", job_id)
+
+
+@pytest.mark.parametrize(("setting", "line_counts"), [(False, [2, 1]), (True, [3, None])])
+def test_a_setting_puts_refused_rows_in_the_output_file(embedded, setting, line_counts):
+    with local_api(embedded, refused_rows_in_output=setting) as api:
+        job = finished_job(api, 3, failing=[1])
+    with local_api(embedded, refused_rows_in_output=not setting) as api:
+        views = [job.output_file_id, job.error_file_id]
+        assert [
+            view and api.get(f"/v1/files/{view}/content").text.count("\n") for view in views
+        ] == line_counts
+
+
+def test_the_download_of_a_job_that_is_deleted_meanwhile_does_not_end_as_if_whole(api):
+    job = finished_job(api, 40)
+    pages = outputs.in_input_order(api.database, job, set(outputs.Fate))
+    assert 0 < len(next(pages)) < 40
+    api.delete(f"/v1/jobs/{job.id}").raise_for_status()
+    with pytest.raises(RequestError, match="no job"):
+        list(pages)
 
 
 def test_a_file_comes_back_byte_for_byte(api):

@@ -5,7 +5,12 @@ import datetime
 import gzip
 import io
 import json
+import os
+import re
+import shutil
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import openai
 import pyarrow as pa
@@ -260,6 +265,25 @@ def test_an_endpoint_is_managed_by_the_sdk_and_its_deliveries_are_logged_and_rep
         sdk.webhooks.test(made.id, event_type="batch.expired")
     assert sdk.webhooks.delete(made.id).deleted
     assert not sdk.webhooks.list().data
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
+def test_the_examples_in_the_manual_run(stack, sdk, tmp_path):
+    docs = Path(__file__).parents[2] / "docs"
+    text = (docs / "jobs.md").read_text() + (docs / "api.md").read_text()
+    (tmp_path / "towns.csv").write_text("town\nHoltsville\n")
+    variables = {"URL": stack.url, "no_proxy": "*"}
+    for example in re.findall(r"^```sh\n(.*?)^```", text, re.M | re.S):
+        script = f'curl() {{ command curl --silent --fail-with-body "$@"; }}\n{example}'
+        done = subprocess.run(
+            ["sh", "-ec", script], env=os.environ | variables, cwd=tmp_path, capture_output=True
+        )
+        assert done.returncode == 0, (example, done.stdout)
+        if made := re.match(rb'{"id":"((batch|file)[^"]+)', done.stdout):
+            variables["JOB" if made[2] == b"batch" else "FILE"] = made[1].decode()
+            assert made[2] == b"file" or stack.wait_for_end(variables["JOB"])["request_counts"]["failed"] == 0
+    assert pq.read_table(tmp_path / "answers.parquet")["town"].to_pylist() == ["Holtsville"]
+    assert "chosen" in json.loads((tmp_path / "pairs.jsonl").read_text())
 
 
 def test_a_call_past_the_limit_in_flight_is_told_to_wait(stack, sdk):

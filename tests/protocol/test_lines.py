@@ -85,13 +85,18 @@ def test_input_past_a_limit_is_refused_at_once_by_the_name_of_the_setting(settin
 
 
 def test_csv_cells_stay_the_text_that_they_are():
-    data = b'\xef\xbb\xbfzip,when,text,\r\n007,01/02/2024,"a, ""b""\r\nc",x\r\n,,,\r\n1e3,,NA\r\n'
+    data = b'\xef\xbb\xbf,zip,when, text,\r\n0,007,01/02/2024,"a, ""b""\r\nc",\r\n, ,,\r\n1,1e3,, NA\r\n'
     rows = read(data, "csv")
     assert values(rows) == [
-        {"zip": "007", "when": "01/02/2024", "text": 'a, "b"\r\nc', "column_4": "x"},
-        {"zip": "1e3", "when": "", "text": "NA"},
+        {"column_1": "0", "zip": "007", "when": "01/02/2024", "text": 'a, "b"\r\nc'},
+        {"column_1": "1", "zip": "1e3", "when": "", "text": " NA"},
     ]
     assert [row.line for row in rows] == [2, 5]
+
+
+@pytest.mark.parametrize("data", [b"a;b\n1,5;x\n", b"a\tb\n1,5\tx\n", b'a,b\r"1,5",x\r'])
+def test_the_header_shows_what_separates_the_cells(data):
+    assert values(read(data, "csv")) == [{"a": "1,5", "b": "x"}]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +148,9 @@ def test_rows_do_not_depend_on_where_the_chunks_were_cut(rows, cuts, zipped):
 
 
 @quick
-@given(st.lists(st.lists(st.text(min_size=1, max_size=6), min_size=2, max_size=2), min_size=1, max_size=4))
+@given(
+    st.lists(st.lists(st.text(max_size=6).filter(str.strip), min_size=2, max_size=2), min_size=1, max_size=4)
+)
 def test_any_text_survives_csv(records):
     text = io.StringIO()
     csv.writer(text).writerows([["a", "b"], *records])

@@ -35,7 +35,7 @@ def request(row, *arguments, **spec):
     return parsed.endpoint, parsed.body
 
 
-@pytest.mark.parametrize("column", ["messages", "prompt", "input", "text"])
+@pytest.mark.parametrize("column", ["messages", "prompt", "input", "text", "Text"])
 def test_a_bare_text_is_one_user_turn_whatever_its_column_is_called(column):
     assert request({column: "Hi", "other": 1}) == (CHAT, {"messages": HI})
 
@@ -123,6 +123,8 @@ def test_a_template_that_cannot_be_meant_is_refused(template):
         (b'{"x":' + b"[" * 64 + b"]" * 64 + b"}", {}, "BATCHYARD_MAX_JSON_DEPTH"),
         (b"[" * 100_000, {}, "BATCHYARD_MAX_JSON_DEPTH"),
         ({"question": "Hi"}, {}, "the row has 'question'"),
+        ({"prompt": None}, {}, "'prompt' is null"),
+        (b"{}\r{}", {}, "more follows the first value"),
         ({"prompt": 7}, {}, "must be a text or a list of messages"),
         ({"q": None}, {"input_column": "q"}, "is null"),
         ({"q": "Hi"}, {"template": "{text}"}, "'text', which `template` names, is missing"),

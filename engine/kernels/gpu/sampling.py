@@ -23,7 +23,7 @@ def choose_kernel(
     logits: tl.tensor, settings: tl.tensor, noise_keys: tl.tensor, tokens: tl.tensor,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    """A winner that falls outside top_p rules out every logit up to its own, and the same noise is tried again.
+    """A winner outside top_p rules out every logit up to its own, and the same noise is tried again.
 
     That ends at the winner among the kept tokens, after 1 / top_p rounds or so.
     """
