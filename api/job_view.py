@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ..engine.model_info import ModelInfo
 from ..protocol.jobs import (
     InputTokensDetails,
     JobErrors,
@@ -16,6 +17,7 @@ from ..protocol.states import Status
 from ..store import models, reports
 from ..store.database import Database
 from ..store.jobs import Job
+from ..workers.translation.sampling import effective_defaults
 
 
 def describe(database: Database, job: Job) -> JobObject:
@@ -94,7 +96,8 @@ def _provenance(job: Job, model: str | None) -> Provenance | None:
     if not model:
         return None
     info = job.provenance[model]
-    return Provenance(**info, model=model, defaults=info["sampling_defaults"])
+    defaults = effective_defaults(ModelInfo(**info)) if info["kind"] == "generation" else {}
+    return Provenance(**info, model=model, defaults=defaults)
 
 
 def whole_seconds(time: float | None) -> int | None:

@@ -20,10 +20,6 @@ _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForSeq
 _LENGTH_IF_UNSTATED = 2048
 
 
-def find_kind(options: EngineOptions) -> Kind:
-    return options.kind or kind_of(ModelFiles(options))
-
-
 def kind_of(files: ModelFiles) -> Kind:
     config = files.read_json("config.json")
     classes = config.get("architectures") or []

@@ -2,7 +2,14 @@
 
 import os
 
+# Test processes share the cores, and a thread that spins while it waits would take them from the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported, which transformers does too
 
 for variable in [name for name in os.environ if name.startswith("BATCHYARD_")]:
     del os.environ[variable]  # the tests must never reach a developer's own service

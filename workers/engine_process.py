@@ -38,6 +38,9 @@ Loader = Callable[[EngineOptions], Engine]  # must survive pickling
 def load_engine(options: EngineOptions) -> Engine:
     from tqdm import tqdm
 
+    from ..engine.files import ModelFiles
+
+    ModelFiles(options)  # names a mistyped model before the slow imports
     from ..engine.engine import Engine  # torch belongs in the engine's process alone
 
     tqdm.set_lock(threading.RLock())  # its own is a system semaphore, which a killed process would leak

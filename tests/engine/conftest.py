@@ -1,14 +1,10 @@
 """These tests need only torch, transformers, triton and pytest, so that they also run on a bare GPU image."""
 
-import os
 from importlib import import_module
 from typing import Any, NamedTuple
 
 import pytest
 import torch
-
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # read when the kernels are imported
 
 ON_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from batchyard.engine.checkpoint import find_kind
+from batchyard.engine.checkpoint import kind_of
+from batchyard.engine.files import ModelFiles
 from batchyard.engine.model_info import EngineOptions, ModelError
 from batchyard.engine.requests import Request
 from support.engines import greedy, random_ids, reference_generation, start_engine
@@ -81,7 +82,7 @@ def test_a_module_that_cannot_be_applied_is_refused_by_name(tmp_path):
     [("gpt2", "generation"), ("t5", "generation"), ("qwen3", "embedding"), ("bert", "reward")],
 )
 def test_the_kind_comes_from_the_files(family, kind):
-    assert find_kind(EngineOptions(str(tiny_model(family, kind)))) == kind
+    assert kind_of(ModelFiles(EngineOptions(str(tiny_model(family, kind))))) == kind
 
 
 def test_stop_ids_and_defaults_come_from_the_checkpoint_and_the_operator(tmp_path):

@@ -1,11 +1,12 @@
-// float32 matrix products for AVX2, where oneDNN stalls on weights that come from memory.
+// float32 matrix products for x86, where oneDNN stalls on weights that come from memory.
 // The weights are packed as [panels][depth][COLUMNS].
+#include <array>
 #include <vector>
 
 #include "vectors.h"
 
-constexpr int ROWS = 6;                   // 12 sums, 2 weights and 1 input fill the registers
-constexpr long BLOCK_FLOATS = 80 * 1024;  // of input at a time, to stay in the second-level cache
+constexpr int ROWS = LANES == 16 ? 14 : 6;  // two sums for each, two weights and one input fill the registers
+constexpr long BLOCK_FLOATS = LANES * 10 * 1024;  // of input at a time, to stay in the second-level cache
 
 // Abramowitz and Stegun's erf, 7.1.26.
 INLINE floats gelu(floats x) {
@@ -27,11 +28,14 @@ template <int N> static void multiply(const float* x, const Panel& panel, float*
   const float* weights = panel.weights;
   floats sums[N][2];
   UNROLL for (int row = 0; row < N; row++) sums[row][0] = load(panel.bias), sums[row][1] = load(panel.bias + LANES);
+  UNROLL for (int row = 0; row < N; row++)
+    UNROLL for (int at = 0; at < COLUMNS; at += 16) __builtin_prefetch(out + row * panel.width + at, 1, 2);
   for (const float* end = x + N * depth; x < end; x += N * 4, weights += 4 * COLUMNS, ahead += stride) {
     __builtin_prefetch(ahead, 0, 2);
+    if (LANES == 16) __builtin_prefetch(ahead + 64, 0, 2);
     UNROLL for (int k = 0; k < 4; k++) {
       floats left = load(weights + k * COLUMNS), right = load(weights + k * COLUMNS + LANES);
-      asm("" : "+x"(left), "+x"(right));  // or the compiler loads them again for each row
+      asm("" : "+v"(left), "+v"(right));  // or the compiler loads them again for each row
       UNROLL for (int row = 0; row < N; row++) {
         floats input = splat(x[row * 4 + k]);
         sums[row][0] += input * left, sums[row][1] += input * right;
@@ -47,35 +51,47 @@ template <int N> static void multiply(const float* x, const Panel& panel, float*
     }
 }
 
+template <size_t... N> constexpr auto by_rows(std::index_sequence<N...>) { return std::array{multiply<N + 1>...}; }
+
+// Rows of the input, copied in the order in which `multiply` reads them.
+struct Block {
+  std::vector<float> inputs;
+  long count, tiles;
+
+  long start(long tile) const { return tile * count / tiles; }  // even: a tile of few rows would wait on its own sums
+
+  void fill(const float* x, long rows, long depth) {
+    count = rows, tiles = (rows + ROWS - 1) / ROWS;
+    inputs.resize(std::max<size_t>(inputs.size(), count * depth));
+    float* to = inputs.data();
+    for (long tile = 0; tile < tiles; tile++)
+      for (long k = 0, first = start(tile), end = start(tile + 1); k < depth; k += 4)
+        for (long row = first; row < end; row++, to += 4) memcpy(to, x + row * depth + k, 16);
+  }
+
+  void times(const Panel& panel, float* out) const {
+    static constexpr auto BY_ROWS = by_rows(std::make_index_sequence<ROWS>());
+    const char* ahead = (const char*)(panel.weights + panel.depth * COLUMNS);
+    long stride = std::min(8L * LANES, (4 * COLUMNS * 4 + tiles - 1) / tiles);
+    for (long tile = 0, row = 0, end; tile < tiles; tile++, row = end, ahead += stride * panel.depth / 4) {
+      end = start(tile + 1);
+      BY_ROWS[end - row - 1](inputs.data() + row * panel.depth, panel, out + row * panel.width, ahead, stride);
+    }
+  }
+};
+
 extern "C" void linear(const float* x, const float* weights, const float* bias, float* out, long rows, long depth,
                        long width, long then_gelu) {
-  constexpr decltype(&multiply<1>) BY_ROWS[] = {multiply<1>, multiply<2>, multiply<3>, multiply<4>, multiply<5>, multiply<6>};
-  long panels = (width + COLUMNS - 1) / COLUMNS, panel_bytes = depth * COLUMNS * sizeof(float);
-  long most_rows = std::max(48L, BLOCK_FLOATS / depth), blocks = std::max(1L, (rows + most_rows - 1) / most_rows);
-  long block_rows = std::max(1L, (rows + blocks * ROWS - 1) / (blocks * ROWS)) * ROWS;
+  long most_rows = std::max(8L * ROWS, BLOCK_FLOATS / depth);
 #pragma omp parallel
-  for (long first = 0; first < rows; first += block_rows) {
-    long count = std::min(block_rows, rows - first), tiles = (count + ROWS - 1) / ROWS;
-    static thread_local std::vector<float> block;
-    static thread_local std::vector<long> starts;  // even tiles: one with few rows would wait on its own sums
-    block.resize(std::max<size_t>(block.size(), count * depth));
-    starts.resize(tiles + 1);
-    for (long tile = 0; tile <= tiles; tile++) starts[tile] = tile * count / tiles;
-    float* inputs = block.data();
-    const long* start = starts.data();
-    for (long tile = 0, at = 0; tile < tiles; tile++)
-      for (long k = 0; k < depth; k += 4)
-        for (long row = start[tile]; row < start[tile + 1]; row++, at += 4) memcpy(inputs + at, x + (first + row) * depth + k, 16);
-
-    long stride = std::min(64L, (4 * COLUMNS * 4 + tiles - 1) / tiles);
+  {
+    static thread_local Block block;
+    for (long first = 0, blocks = (rows + most_rows - 1) / most_rows; blocks; blocks--, first += block.count) {
+      block.fill(x + first * depth, (rows - first) / blocks, depth);
 #pragma omp for schedule(guided, 2) nowait
-    for (long index = 0; index < panels; index++) {
-      long column = index * COLUMNS;
-      Panel panel{weights + column * depth, bias + column, depth, width, std::min<long>(COLUMNS, width - column), bool(then_gelu)};
-      const char* ahead = (const char*)panel.weights + panel_bytes;
-      for (long tile = 0; tile < tiles; tile++, ahead += stride * depth / 4) {
-        long row = start[tile];
-        BY_ROWS[start[tile + 1] - row - 1](inputs + row * depth, panel, out + (first + row) * width + column, ahead, stride);
+      for (long column = 0; column < width; column += COLUMNS) {
+        long columns = std::min<long>(COLUMNS, width - column);
+        block.times({weights + column * depth, bias + column, depth, width, columns, bool(then_gelu)}, out + first * width + column);
       }
     }
   }

@@ -1,4 +1,4 @@
-"""Matrix products on weights that are packed once: by our own kernel on AVX2, otherwise by oneDNN."""
+"""Matrix products on weights that are packed once: by our own kernel for float32 on x86, otherwise by oneDNN."""
 
 from collections.abc import Callable
 
@@ -10,15 +10,15 @@ from . import obstacle
 from .compiler import kernel
 
 Product = Callable[[Tensor], Tensor]
-_COLUMNS = 16
+_COLUMNS = {"AVX2": 16, "AVX512": 32}  # two vectors
 
 
 def pack(weight: Tensor, bias: Tensor | None, gelu: bool) -> Product | None:
     """x -> x @ weight.T + bias, then GELU if asked. None where packing gains nothing."""
     single = weight.dtype == torch.float32
-    avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
-    if single and avx2 and weight.shape[1] % 4 == 0 and obstacle(weight.dtype) is None:
-        return pack_own(weight, bias, gelu)
+    columns = _COLUMNS.get(torch.backends.cpu.get_cpu_capability())
+    if single and columns and weight.shape[1] % 4 == 0 and obstacle(weight.dtype) is None:
+        return pack_own(weight, bias, gelu, columns)
     if torch.backends.mkldnn.is_available() and (
         single or (weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
     ):
@@ -26,13 +26,13 @@ def pack(weight: Tensor, bias: Tensor | None, gelu: bool) -> Product | None:
     return None
 
 
-def pack_own(weight: Tensor, bias: Tensor | None, gelu: bool) -> Product:
+def pack_own(weight: Tensor, bias: Tensor | None, gelu: bool, columns: int) -> Product:
     width, depth = weight.shape
-    spare = -width % _COLUMNS
+    spare = -width % columns
     padded = functional.pad(weight, (0, 0, 0, spare)) if spare else weight
-    panels = padded.unflatten(0, (-1, _COLUMNS)).transpose(1, 2).contiguous()
+    panels = padded.unflatten(0, (-1, columns)).transpose(1, 2).contiguous()
     offsets = functional.pad(weight.new_zeros(width) if bias is None else bias, (0, spare))
-    multiply = kernel("linear.cpp", "linear", weight.dtype, COLUMNS=_COLUMNS)
+    multiply = kernel("linear.cpp", "linear", weight.dtype, COLUMNS=columns)
 
     def product(x: Tensor) -> Tensor:
         out = x.new_empty((*x.shape[:-1], width))
