@@ -1,4 +1,7 @@
-"""What goes into the engine and what comes out, whichever back end runs it."""
+"""What goes into the engine and what comes out, whichever back end runs it.
+
+These cross a pipe, and with slots they would be pickled several times more slowly.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -7,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Sampling:
     """How to continue a prompt. Nothing is added to it: the model's defaults and stop ids go in here."""
 
@@ -29,7 +32,7 @@ class Sampling:
     grammar: str | None = None  # in llguidance's format
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Request:
     """One sequence of tokens to continue, embed or score."""
 
@@ -40,7 +43,7 @@ class Request:
     scope: str = ""  # work is shared only between requests of one scope
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Logprobs:
     """A token's raw log-softmax, before penalties and temperature, and its likeliest rivals."""
 
@@ -48,27 +51,27 @@ class Logprobs:
     top: tuple[tuple[int, float], ...]  # (token id, logprob), likeliest first
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Choice:
     token_ids: tuple[int, ...]  # never the prompt; ends with the token that stopped it, if one did
     finish_reason: Literal["stop", "length"]
     logprobs: tuple[Logprobs, ...] | None = None  # one for each of token_ids
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Generated:
     choices: tuple[Choice, ...]
     prompt_logprobs: tuple[Logprobs, ...] | None = None  # for every prompt token but the first
     cached_tokens: int = 0  # prompt tokens that another request had already computed
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Pooled:
     values: NDArray[np.float32]  # an embedding, or a classification head's raw logits; always finite
     cached_tokens: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Failed:
     """This request cannot be answered; the others are unaffected."""
 
@@ -79,7 +82,7 @@ class Failed:
 Result = Generated | Pooled | Failed
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Stats:
     """Totals since the engine started, and its present load."""
 

@@ -13,7 +13,7 @@ from sqlalchemy import ColumnElement, func, select
 from ..protocol.errors import RequestError
 from ..protocol.lines import Row
 from ..protocol.results import result_id
-from . import jobs
+from . import bulk, jobs
 from .database import Database
 from .jobs import Job
 from .tables import results, rows
@@ -70,21 +70,18 @@ def in_input_order(database: Database, job: Job, fates: Collection[Fate]) -> Ite
     with database.read() as connection:  # a retry's indices have gaps, so its total does not tell
         last = connection.scalar(select(func.max(rows.c.index)).where(rows.c.job == job.number))
     yield from _pages(range(0 if last is None else last + 1), read)
-    jobs.get(
-        database, job.owner, job.id
-    )  # deleted meanwhile: break the download, so that it cannot look whole
+    # If it was deleted meanwhile, break the download, so that it cannot look whole.
+    jobs.get(database, job.owner, job.id)
 
 
 def with_rows(database: Database, job: Job, lines: list[Line]) -> Iterator[tuple[Row, bytes]]:
     """Each result with the row that it answers."""
-    query = select(rows.c.index, rows.c.line, rows.c.data).where(rows.c.job == job.number)
 
     def read(span: range) -> list[Any]:
         wanted = lines[span.start : span.stop]
         with database.read() as connection:
-            found = connection.execute(query.where(rows.c.index.in_([index for index, _ in wanted])))
-            by_index = {record[0]: record for record in found}
-        return [(*by_index[index], line) for index, line in wanted if index in by_index]
+            found = bulk.fetch(connection, rows, job.number, [index for index, _ in wanted])
+        return [(*found[index][1:], line) for index, line in wanted if index in found]
 
     for page in _pages(range(len(lines)), read):
         yield from ((Row(index, number, data), line) for index, number, data, line in page)

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from sqlalchemy import Connection, bindparam, delete, insert, select, update
+from sqlalchemy import Connection, bindparam, delete, select, update
 
 from ..protocol.results import Result
 from ..protocol.states import Status
-from . import jobs, shards, tables
+from . import bulk, jobs, shards, tables
 from .database import Database
 from .jobs import Job
 from .shards import Lease
@@ -78,20 +78,19 @@ def _store(connection: Connection, job: Job, outcomes: Sequence[Outcome]) -> Job
     finished = [outcome.value for outcome in outcomes if isinstance(outcome.value, Result)]
     to_score = {outcome.index: outcome.value for outcome in outcomes if isinstance(outcome.value, bytes)}
     if to_score:
-        connection.execute(
-            insert(candidates),
-            [{"job": job.number, "index": index, "data": data} for index, data in to_score.items()],
-        )
+        bulk.add(connection, candidates, job.number, {"index": [*to_score], "data": [*to_score.values()]})
         shards.add(connection, job, [list(to_score)], scoring=True)
     if finished:
-        values = [
-            {"job": job.number, "index": result.index, "seq": seq, "line": result.line, "cause": result.cause}
-            for seq, result in enumerate(finished, job.completed + job.failed + 1)
-        ]
-        connection.execute(insert(results), values)
+        first = job.completed + job.failed + 1
+        columns = {
+            name: [getattr(result, name) for result in finished] for name in ("index", "line", "cause")
+        }
+        bulk.add(connection, results, job.number, columns | {"seq": [*range(first, first + len(finished))]})
     if finished and job.reward_model:
-        scored = candidates.c.index.in_([result.index for result in finished])
-        connection.execute(delete(candidates).where(candidates.c.job == job.number, scored))
+        scored = delete(candidates).where(
+            candidates.c.job == job.number, candidates.c.index == bindparam("at")
+        )
+        connection.execute(scored, [{"at": result.index} for result in finished])
     failed = sum(result.cause is not None for result in finished)
     tokens = {
         name: getattr(job, name) + sum(getattr(outcome.tokens, name) for outcome in outcomes)

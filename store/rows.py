@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from sqlalchemy import Connection, exists, insert, literal, select
 
 from ..protocol.lines import Row
-from .database import Database, insert_new
+from . import bulk
+from .database import Database
 from .jobs import Job
 from .tables import results, rows
 
@@ -15,8 +16,13 @@ PAGE_ROWS = 1000
 def add(connection: Connection, job: Job, new: Sequence[Row]) -> None:
     """Rows that are there already stay, so a plan can be repeated."""
     if new:
-        values = [{"job": job.number, "index": row.index, "line": row.line, "data": row.data} for row in new]
-        connection.execute(insert_new(connection, rows), values)
+        columns = {name: [getattr(row, name) for row in new] for name in ("index", "line", "data")}
+        bulk.add(connection, rows, job.number, columns, skip_taken=True)
+
+
+def fetch(connection: Connection, job: int, indices: Sequence[int]) -> dict[int, Row]:
+    found = bulk.fetch(connection, rows, job, indices).values()
+    return {index: Row(index, line, data) for _, index, line, data in found}
 
 
 def copy_unanswered(connection: Connection, source: Job, target: Job) -> None:

@@ -5,9 +5,9 @@ served, so jobs of one priority alternate however large they are and whenever th
 """
 
 import secrets
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 from sqlalchemy import (
@@ -24,10 +24,11 @@ from sqlalchemy import (
 )
 
 from ..protocol.lines import Row
+from . import bulk, rows
 from .columns import NOW
 from .database import Database
 from .jobs import Job
-from .tables import candidates, jobs, models, rows, shards, workers
+from .tables import candidates, jobs, models, shards, workers
 from .workers import LIVE_WORKERS, Worker
 
 _FREE = shards.c.lease_expires_at < NOW
@@ -39,11 +40,6 @@ _NEXT = (
     .limit(bindparam("most"))
 )
 _NEXT_LOCKED = _NEXT.with_for_update(skip_locked=True, of=shards)
-_ROWS = (
-    select(rows.c.index, rows.c.line, rows.c.data, candidates.c.data)
-    .outerjoin(candidates, and_(candidates.c.job == rows.c.job, candidates.c.index == rows.c.index))
-    .where(rows.c.job == bindparam("job"), rows.c.index.in_(bindparam("indices", expanding=True)))
-)
 _WAITING = select(models.c.name, LIVE_WORKERS).where(exists().where(shards.c.model == models.c.name, _FREE))
 _MAX_CLAIM_SHARDS = 64
 
@@ -106,16 +102,21 @@ def claim(
         connection.execute(lease.where(shards.c.id.in_([shard.id for shard in chosen])))
         records = connection.execute(select(jobs).where(jobs.c.number.in_({shard.job for shard in chosen})))
         by_number = {record.number: Job.of(record) for record in records}
-        return [
-            Lease(shard.id, token, by_number[shard.job], _load(connection, shard.job, shard.indices))
-            for shard in chosen
-        ]
+        leases = []
+        for (job, scoring), group in groupby(chosen, lambda shard: (shard.job, shard.scoring)):
+            alike = list(group)
+            loaded = _load(connection, job, scoring, [index for shard in alike for index in shard.indices])
+            for shard in alike:
+                leases.append(Lease(shard.id, token, by_number[job], list(islice(loaded, shard.size))))
+        return leases
 
 
-def _load(connection: Connection, job: int, indices: Sequence[int]) -> list[tuple[Row, bytes | None]]:
-    found = connection.execute(_ROWS, {"job": job, "indices": indices})
-    by_index = {index: (Row(index, line, data), answers) for index, line, data, answers in found}
-    return [by_index[index] for index in indices]
+def _load(
+    connection: Connection, job: int, scoring: bool, indices: Sequence[int]
+) -> Iterator[tuple[Row, bytes | None]]:
+    found = rows.fetch(connection, job, indices)
+    answers = bulk.fetch(connection, candidates, job, indices) if scoring else {}
+    return ((found[index], answers[index].data if scoring else None) for index in indices)
 
 
 def under(leases: Collection[Lease]) -> ColumnElement[bool]:

@@ -42,9 +42,7 @@ class Batch:
         self._start_engine = start_engine
         self._info = engine.loaded.info
         self._numbers = itertools.count()
-        self._waiting: list[
-            tuple[int, int, Lease, Row, bytes | None]
-        ] = []  # a heap: by priority, then arrival
+        self._waiting: list[tuple[int, int, Lease, Row, bytes | None]] = []  # a heap: by priority, then age
         self._suspects: deque[list[RowWork]] = deque()  # after a crash, groups that each get the engine alone
         self._running: dict[RowWork, int] = {}  # with its number of sequences
         self._by_key: dict[int, RowWork] = {}

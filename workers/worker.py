@@ -1,5 +1,6 @@
 """A worker: one model on one device. It loads the engine, registers, heartbeats and drains."""
 
+import gc
 import logging
 import threading
 import time
@@ -47,6 +48,7 @@ def run_worker(settings: Settings, name: str, options: EngineOptions, load: Load
                 "worker started",
                 extra={"worker": worker.id, "model": name, "backend": info.backend, "dtype": info.dtype},
             )
+            _collect_garbage_rarely()
             batch = Batch(settings, translator, engine, start_engine)
             drain = Drain(settings, database, tickets, worker, batch)
             try:
@@ -64,6 +66,12 @@ def _wait_for_load(engine: EngineProcess, options: EngineOptions, stopping: thre
         raise ModelError(
             f"the engine {lost} while loading {options.model}; is there memory enough?"
         ) from None
+
+
+def _collect_garbage_rarely() -> None:
+    """By default the collector walks the rows in flight, and every module, many times a second."""
+    gc.freeze()
+    gc.set_threshold(100_000)
 
 
 class _Service:
@@ -124,10 +132,10 @@ class _Service:
     def _beat(self) -> None:
         totals, now = self._batch.engine.stats, time.monotonic()
         tokens = totals.prompt_tokens + totals.generated_tokens
+        fresh = max(tokens - self._tokens, 0)  # a new engine counts from 0
         stats = WorkerStats(
             **asdict(totals),
-            tokens_per_second=max(tokens - self._tokens, 0)
-            / (now - self._counted_at),  # a new engine counts from 0
+            tokens_per_second=fresh / (now - self._counted_at),
             lease_losses=self._drain.lease_losses,
             engine_restarts=self._batch.engine_restarts,
         )
