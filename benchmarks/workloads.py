@@ -31,9 +31,7 @@ def build(name: str, data: Path, dtype: str, scratch: Path) -> Workload:
         case "chat":
             return Workload("generation", GENERATOR, dtype, [_turns(text) for text in questions[:128]], 128)
         case "small-jobs":
-            return Workload(
-                "generation", GENERATOR, dtype, [_turns(text[:40]) for text in questions[:1000]], 8
-            )
+            return Workload("generation", GENERATOR, dtype, [_turns(text) for text in questions[:1000]], 16)
         case "few-shot":
             shots = [
                 f"Question: {problem['question']}\nAnswer: {problem['answer']}\n\n" for problem in problems

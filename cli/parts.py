@@ -53,13 +53,18 @@ def listen(settings: Settings) -> socket.socket:
         check_exposure(settings)
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
-        return socket.create_server((settings.host, settings.port), family=family, backlog=socket.SOMAXCONN)
+        listener = socket.create_server(
+            (settings.host, settings.port), family=family, backlog=socket.SOMAXCONN
+        )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise CommandError(f"Port {settings.port} is in use. Choose another with --port.") from None
         raise CommandError(
             f"Cannot listen on {settings.host}, port {settings.port}: {error.strerror}"
         ) from None
+    # asyncio sets this only on sockets of its own. Without it, each reply's body waits 40 ms for an ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener
 
 
 def url_of(listener: socket.socket) -> str:

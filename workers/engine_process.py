@@ -40,6 +40,8 @@ def load_engine(options: EngineOptions) -> Engine:
 
     from ..engine.files import ModelFiles
 
+    # The API and other engines may share the cores, so a thread that is out of work should not spin for long.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     ModelFiles(options)  # names a mistyped model before the slow imports
     from ..engine.engine import Engine  # torch belongs in the engine's process alone
 
