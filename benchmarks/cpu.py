@@ -128,10 +128,12 @@ def report(name: str, work: Workload, trials: dict[str, list[Trial]], rate: floa
         speed = (
             f"{generated / seconds:,.0f} tokens/s" if generated else f"{len(work.rows) / seconds:,.1f} rows/s"
         )
+        peak = max(trial.peak_bytes for trial in trials[contender])
+        each = ", ".join(f"{trial.seconds:.1f}" for trial in trials[contender])
         print(
             f"  {contender:22}{seconds:7.1f} s{speed:>16}{seconds / next(iter(medians.values())):6.2f} x"
-            f"{flops / rate / seconds:5.0%} of the limit{max(t.peak_bytes for t in trials[contender]) / 1e9:5.1f} GB"
-            f"  {agreement(work, outputs, trials[contender][0].outputs)}",
+            f"{flops / rate / seconds:5.0%} of the limit{peak / 1e9:5.1f} GB"
+            f"  {agreement(work, outputs, trials[contender][0].outputs)} ({each} s)",
             flush=True,
         )
 

@@ -80,7 +80,7 @@ def time_engine(names: list[str], share_attention: bool = True) -> dict[str, Tim
 
 
 def time_generate_batch(name: str) -> Timing:
-    """The manager behind `generate_batch`, used directly so that its start-up is not timed and it can be stopped."""
+    """The manager behind `generate_batch`, so that its start-up is not timed and it can be stopped."""
     work = WORKLOADS[name]
     settings = transformers.GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=work.new_tokens)
     # Without FlashAttention it attends densely over the whole batch, so a small step is what suits it.
@@ -106,7 +106,7 @@ def time_generate_batch(name: str) -> Timing:
 
 
 def time_sentence_transformers(name: str) -> Timing:
-    """Its modules on batches that are already sorted, padded and on the GPU, so it is spared tokenizing too."""
+    """Its modules on batches that are already sorted, padded and on the GPU, so it need not tokenize."""
     from sentence_transformers import SentenceTransformer
 
     work = WORKLOADS[name]
@@ -150,10 +150,8 @@ def compare(label: str, ours: Timing, theirs: Timing) -> None:
         same = statistics.mean(a[0] == b[0] for a, b in zip(ours.outputs, theirs.outputs, strict=True))
         agreement = f"{same:.0%} of first tokens agree"
         assert same > 0.5, agreement
-    ratio = theirs.seconds / ours.seconds
-    print(
-        f"    {label}: {theirs.seconds:.2f} s ({ratio:.2f} times ours), {theirs.peak_gib:.0f} GiB; {agreement}"
-    )
+    took = f"{theirs.seconds:.2f} s ({theirs.seconds / ours.seconds:.2f} times ours)"
+    print(f"    {label}: {took}, {theirs.peak_gib:.0f} GiB; {agreement}")
 
 
 def main() -> None:
@@ -184,7 +182,8 @@ def main() -> None:
         names = [name for name in flags.only if WORKLOADS[name].shape == shape]
         for name, ours in (apart(time_engine, names) if names else {}).items():
             work, least = WORKLOADS[name], ceilings.roofline_seconds(WORKLOADS[name])
-            rate = f"{work.rows * (work.new_tokens or 1) / ours.seconds:,.0f} {'tokens' if work.new_tokens else 'rows'}/s"
+            unit = "tokens" if work.new_tokens else "rows"
+            rate = f"{work.rows * (work.new_tokens or 1) / ours.seconds:,.0f} {unit}/s"
             share = f"{least / ours.seconds:.0%} of the roofline's {least:.2f} s"
             print(f"{name}: {ours.seconds:.2f} s, {rate}, {share}, {ours.peak_gib:.0f} GiB")
             if work.prefixes:

@@ -68,7 +68,7 @@ class Ceilings(NamedTuple):
         return cls(2e3 * 8192**3 / product, 2e3 * source.nbytes / copy)
 
     def roofline_seconds(self, work: Workload) -> float:
-        """Prefill at the matrix rate. Each decode step, with every row in it, at the tighter of the two ceilings."""
+        """Prefill at the matrix rate. Each decode step, with every row in it, at the tighter ceiling."""
         config = CONFIGS[work.shape]
         width, layers = config.hidden_size, config.num_hidden_layers
         if not work.new_tokens:

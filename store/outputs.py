@@ -98,8 +98,9 @@ def _pages(keys: range, read: Callable[[range], list[Any]]) -> Iterator[list[Any
 
 
 def _read(database: Database, query: Any, key: ColumnElement[int], span: range) -> list[Any]:
+    low, high = sorted((span[0], span[-1]))
     with database.read() as connection:
-        return list(connection.execute(query.where(key.between(*sorted((span[0], span[-1]))))).all())
+        return list(connection.execute(query.where(key.between(low, high))).all())
 
 
 def _size(page: list[Any]) -> int:

@@ -2,8 +2,7 @@
 
 import os
 
-# Test processes share the cores, and a thread that spins while it waits would take them from the others.
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # test processes share the cores, so none may spin
 
 import pytest
 import torch

@@ -84,7 +84,7 @@ class _Pipe:
 
     def receive(self, wait_seconds: float | None) -> list[Any]:
         """Every message that has come. EOFError or OSError once the other end is gone."""
-        messages = []
+        messages: list[Any] = []
         while self._connection.poll(0 if messages else wait_seconds):
             try:
                 messages.append(self._connection.recv())

@@ -49,7 +49,8 @@ def _chat_deltas(choice: Json) -> Iterator[Json]:
 
 
 def _response_events(response: Json) -> Iterator[tuple[str, Json]]:
-    started = {**response, "status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+    nothing_yet: Json = {"output": [], "usage": None, "incomplete_details": None}
+    started = {**response, **nothing_yet, "status": "in_progress"}
     yield "created", {"response": started}
     yield "in_progress", {"response": started}
     for index, item in enumerate(response["output"]):

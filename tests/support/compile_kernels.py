@@ -1,4 +1,4 @@
-"""Compiles every Triton kernel for one GPU architecture, with no GPU. Prints each one's shared memory as JSON.
+"""Compiles every Triton kernel for one architecture, with no GPU. Prints each one's shared memory as JSON.
 
 The kernels are reached through their own launchers, so they get the constants that they get in use.
 """

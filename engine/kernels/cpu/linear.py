@@ -1,4 +1,4 @@
-"""Matrix products on weights that are packed once: by our own kernel for float32 on x86, otherwise by oneDNN."""
+"""Matrix products on weights that are packed once: by our kernel for float32 on x86, else by oneDNN."""
 
 from collections.abc import Callable
 

@@ -20,7 +20,7 @@ class Blocks(NamedTuple):
 
 
 def choose_blocks(wide: bool, group: int, head_size: int, dtype: torch.dtype) -> Blocks:
-    """Block shapes from `benchmarks/attention.py`; all fit the 99 KB of shared memory of smaller cards."""
+    """All fit the 99 KB of shared memory of smaller cards. `benchmarks/attention.py` times other shapes."""
     least_rows = max(16, triton.next_power_of_2(group))
     if dtype == torch.float32:
         return Blocks(max(least_rows, 32 if wide else 16), 32 if head_size <= 128 else 16, 4, 1)
