@@ -16,7 +16,7 @@ from .arrow_values import from_json_values
 from .exports import Table, json_text
 from .shapes import Shape
 
-GROUP_BYTES = 16 << 20
+GROUP_BYTES = 4 << 20  # writing a group takes several times its size in memory
 BATCH_ROWS = 256
 
 _SCALARS = {
