@@ -73,9 +73,7 @@ def run(case: str, blocks: attention.Blocks | None, timed: bool = False) -> floa
 def main() -> None:
     trials = {case: [None, *(NARROW if shape[-1] == 1 else WIDE)] for case, shape in CASES.items()}
     with multiprocessing.get_context("spawn").Pool(min(12, multiprocessing.cpu_count())) as pool:
-        pool.starmap(
-            run, [(case, blocks) for case in CASES for blocks in trials[case]], 1
-        )  # compiles them all
+        pool.starmap(run, [(case, blocks) for case in CASES for blocks in trials[case]], 1)  # to compile
     for case, (heads, kv_heads, size, rows, length, new) in CASES.items():
         times = {blocks: run(case, blocks, timed=True) for blocks in trials[case]}
         work, unit = 4 * rows * heads * size * length**2 / (2 if new else 1), "TFLOP/s"

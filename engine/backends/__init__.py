@@ -65,10 +65,8 @@ def _padded(loaded: Loaded, options: EngineOptions, sampler: Sampler) -> Backend
 
 def _whole(loaded: Loaded, options: EngineOptions, kernels: Kernels, pooler: Pooler) -> Backend:
     model = loaded.model
-    device, tiling = (
-        model.device,
-        kernels.tiling(*Shape.of(model.config)[1:], getattr(torch, loaded.info.dtype)),
-    )
+    device = model.device
+    tiling = kernels.tiling(*Shape.of(model.config)[1:], getattr(torch, loaded.info.dtype))
     network = build_network(model, kernels, loaded.info.max_length)
 
     def forward(requests: list[Request]) -> Tensor:

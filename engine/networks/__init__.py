@@ -17,9 +17,7 @@ _FAMILIES: dict[str, Callable[[Any, Kernels, int], Network]] = {
 
 
 def build_network(model: Any, kernels: Kernels, max_length: int) -> Network:
-    body = getattr(
-        model.base_model, "language_model", model.base_model
-    )  # Gemma 3 may come with a vision tower
+    body = getattr(model.base_model, "language_model", model.base_model)  # past Gemma 3's vision tower
     return _FAMILIES[model.config.model_type](body, kernels, max_length)
 
 

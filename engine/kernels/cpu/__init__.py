@@ -23,9 +23,7 @@ def obstacle(dtype: torch.dtype) -> str | None:
 
 
 def tiling(heads: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tiling:
-    kernel(
-        "attention.cpp", "attend", dtype, SIZE=head_size, GROUP=heads // kv_heads
-    )  # compile before any step
+    kernel("attention.cpp", "attend", dtype, SIZE=head_size, GROUP=heads // kv_heads)  # compiles it early
     return Tiling(tile_tokens=48, parallel_tiles=torch.get_num_threads(), shared_tokens=64)
 
 

@@ -96,7 +96,6 @@ def _gumbel(key: tl.tensor, tokens: tl.tensor) -> tl.tensor:
         bits = (bits ^ (bits >> 15)) * 0x846CA68B
         bits ^= bits >> 16
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    series = uniform * (
-        1 + uniform * (0.5 + uniform * (1 / 3))
-    )  # winners have tiny values, which 1 - u would lose
+    # Winners have tiny values, which 1 - u would lose.
+    series = uniform * (1 + uniform * (0.5 + uniform * (1 / 3)))
     return -tl.log(tl.where(uniform < 0.01, series, -tl.log(1 - uniform)))
