@@ -215,11 +215,11 @@ static void merge(const Step& step, long token, long head, int parts) {
   step.finish(Tile{0, 0, 0, 0, 0, -1}, token, head, mixed, peak, total);
 }
 
-extern "C" void attend(const element* queries, const element* keys, const element* values, element* out,
-                       float* part_values, float* part_weights, const int32_t* pages, const int32_t* positions,
-                       const Tile* wide, const Tile* narrow, const int32_t* parts, const int32_t* counts,
-                       long decoded, long query_stride, long key_stride, long value_stride, long kv_heads,
-                       long page_size, long max_parts, long causal, long window, double scale, double softcap) {
+EXPORT void attend(const element* queries, const element* keys, const element* values, element* out,
+                   float* part_values, float* part_weights, const int32_t* pages, const int32_t* positions,
+                   const Tile* wide, const Tile* narrow, const int32_t* parts, const int32_t* counts,
+                   long decoded, long query_stride, long key_stride, long value_stride, long kv_heads,
+                   long page_size, long max_parts, long causal, long window, double scale, double softcap) {
   const Step step{queries, keys, values, out, part_values, part_weights, pages, positions, query_stride, key_stride,
                   value_stride, kv_heads, page_size, max_parts, causal, window, float(scale), float(softcap)};
 #pragma omp parallel

@@ -25,6 +25,7 @@ _FLAGS = (
     "-fopenmp",
     "-shared",
     "-fPIC",
+    "-fvisibility=hidden",
 )
 
 Argument = Tensor | int | float | None

@@ -22,8 +22,8 @@ INLINE void normalize_row(float* x, long width, const float* weight, const float
   }
 }
 
-extern "C" void normalize(const element* x, element* residual, const float* weight, const float* bias,
-                          element* out, long tokens, long width, double eps) {
+EXPORT void normalize(const element* x, element* residual, const float* weight, const float* bias,
+                      element* out, long tokens, long width, double eps) {
 #pragma omp parallel if (tokens * width > PARALLEL_FROM)
   {
     std::vector<float> row(width);
@@ -43,9 +43,9 @@ extern "C" void normalize(const element* x, element* residual, const float* weig
   }
 }
 
-extern "C" void rotate(element* qk, const int32_t* positions, const float* angles, const float* query_weight,
-                       const float* key_weight, long tokens, long stride, long heads, long all_heads,
-                       long size, double eps) {
+EXPORT void rotate(element* qk, const int32_t* positions, const float* angles, const float* query_weight,
+                   const float* key_weight, long tokens, long stride, long heads, long all_heads,
+                   long size, double eps) {
   long half = size / 2;
 #pragma omp parallel if (tokens * all_heads * size > PARALLEL_FROM)
   {
@@ -68,7 +68,7 @@ extern "C" void rotate(element* qk, const int32_t* positions, const float* angle
   }
 }
 
-extern "C" void gate(const element* gate_up, element* out, long tokens, long width, long silu) {
+EXPORT void gate(const element* gate_up, element* out, long tokens, long width, long silu) {
 #pragma omp parallel for if (tokens * width > PARALLEL_FROM)
   for (long token = 0; token < tokens; token++) {
     const element* row = gate_up + token * 2 * width;
@@ -80,9 +80,9 @@ extern "C" void gate(const element* gate_up, element* out, long tokens, long wid
   }
 }
 
-extern "C" void store(const element* keys, const element* values, element* key_cache, element* value_cache,
-                      const int32_t* slots, long tokens, long key_stride, long value_stride, long kv_heads,
-                      long page_size, long size) {
+EXPORT void store(const element* keys, const element* values, element* key_cache, element* value_cache,
+                  const int32_t* slots, long tokens, long key_stride, long value_stride, long kv_heads,
+                  long page_size, long size) {
 #pragma omp parallel for if (tokens * kv_heads * size > PARALLEL_FROM)
   for (long token = 0; token < tokens; token++) {
     long slot = slots[token];

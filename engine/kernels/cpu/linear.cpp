@@ -80,8 +80,8 @@ struct Block {
   }
 };
 
-extern "C" void linear(const float* x, const float* weights, const float* bias, float* out, long rows, long depth,
-                       long width, long then_gelu) {
+EXPORT void linear(const float* x, const float* weights, const float* bias, float* out, long rows, long depth,
+                   long width, long then_gelu) {
   long most_rows = std::max(8L * ROWS, BLOCK_FLOATS / depth);
 #pragma omp parallel
   {

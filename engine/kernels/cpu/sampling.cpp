@@ -59,8 +59,8 @@ static int32_t choose_row(const float* x, float* weights, long count, const floa
   }
 }
 
-extern "C" void choose(const element* logits, const float* settings, const uint64_t* keys, int32_t* tokens,
-                       long rows, long vocabulary) {
+EXPORT void choose(const element* logits, const float* settings, const uint64_t* keys, int32_t* tokens,
+                   long rows, long vocabulary) {
   long count = (vocabulary + LANES - 1) / LANES * LANES;
 #pragma omp parallel if (rows > 1)
   {

@@ -20,6 +20,8 @@ typedef int32_t ints __attribute__((vector_size(LANES * 4)));
 typedef uint32_t words __attribute__((vector_size(LANES * 4)));
 typedef float quad __attribute__((vector_size(16)));
 
+// All else is hidden, or two builds of one source in one process would share their static variables.
+#define EXPORT extern "C" __attribute__((visibility("default")))
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 16")
 
