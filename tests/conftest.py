@@ -1,6 +1,7 @@
 """Fixtures for both databases and Redis. They import late, so the engine's tests need none of this."""
 
 import os
+import signal
 
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # test processes share the cores, so none may spin
 
@@ -12,6 +13,9 @@ if not torch.cuda.is_available():
 
 for variable in [name for name in os.environ if name.startswith("BATCHYARD_")]:
     del os.environ[variable]  # the tests must never reach a developer's own service
+
+# A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
