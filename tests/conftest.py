@@ -22,6 +22,11 @@ def pytest_addoption(parser):
     parser.addoption("--fault-rounds", type=int, default=1, help="repeat each fault with this many seeds")
 
 
+def pytest_make_parametrize_id(val, argname):
+    """Parallel runs need the same test names in every process, and bytes such as gzip's hold the time."""
+    return argname if isinstance(val, bytes) else None
+
+
 def pytest_generate_tests(metafunc):
     if "fault_seed" in metafunc.fixturenames:
         metafunc.parametrize("fault_seed", range(metafunc.config.getoption("fault_rounds")))
