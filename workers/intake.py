@@ -7,7 +7,6 @@ from contextlib import nullcontext
 from sqlalchemy import Connection
 
 from ..protocol.errors import RequestError
-from ..protocol.limits import past_limit
 from ..protocol.lines import Row
 from ..protocol.spec import JobSpec
 from ..protocol.states import Status
@@ -15,7 +14,7 @@ from ..settings import MIB, Settings
 from ..store import jobs, models, plans, rows
 from ..store.database import Database
 from ..store.jobs import Job, NewJob
-from .planning import make_plan
+from .planning import lack_of_room, make_plan
 from .tickets import PLAN_QUEUE, Tickets, model_queue
 
 log = logging.getLogger(__name__)
@@ -105,9 +104,7 @@ class Intake:
         return model.live_workers
 
     def _check_room(self, connection: Connection, owner: str, new_rows: int) -> None:
-        limit = self.settings.max_queued_rows
-        if jobs.queued_rows(connection, owner) + new_rows > limit:
-            message = past_limit("your jobs would have too many rows queued", "max_queued_rows", limit)
+        if message := lack_of_room(self.settings, connection, owner, new_rows):
             raise RequestError(
                 message, status_code=429, code="too_many_queued_rows", headers={"Retry-After": "30"}
             )

@@ -6,15 +6,18 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 
+from sqlalchemy import Connection
+
 from ..engine.model_info import ModelError
 from ..protocol.errors import RequestError
+from ..protocol.limits import past_limit
 from ..protocol.lines import FileError, Row, read_rows
 from ..protocol.rows import parse_row
 from ..protocol.spec import JobSpec
 from ..protocol.states import Status
 from ..protocol.validation import MAX_LISTED_ERRORS, BatchCheck, LineError
 from ..settings import MIB, Settings
-from ..store import files, models, plans, retention, rows
+from ..store import files, jobs, models, plans, retention, rows
 from ..store.database import UNAVAILABLE, Database
 from ..store.jobs import Job
 from ..store.plans import LeaseLost, Plan
@@ -43,6 +46,13 @@ def make_plan(settings: Settings, spec: JobSpec, source: Iterable[Row]) -> Itera
         yield Plan(errors=errors) if errors else Plan(order.total, order.shards(settings.shard_rows))
 
 
+def lack_of_room(settings: Settings, connection: Connection, owner: str, new_rows: int) -> str | None:
+    limit = settings.max_queued_rows
+    if jobs.queued_rows(connection, owner) + new_rows <= limit:
+        return None
+    return past_limit("your jobs would have too many rows queued", "max_queued_rows", limit)
+
+
 def plan_next(settings: Settings, database: Database) -> Job | None:
     """Plan one waiting job, if there is one. After a crash the whole plan is simply made again."""
     job = plans.claim(database, settings.lease_seconds)
@@ -66,6 +76,10 @@ def plan_next(settings: Settings, database: Database) -> Job | None:
 def _plan(settings: Settings, database: Database, job: Job) -> Job:
     def finish(plan: Plan) -> Job:
         with database.write() as connection:
+            # Only now is a file's length known.
+            queued = 0 if job.dry_run else plan.total
+            if queued and (message := lack_of_room(settings, connection, job.owner, queued)):
+                plan = Plan(errors=[LineError("too_many_queued_rows", message)])
             return plans.finish(connection, job, plan)
 
     try:
