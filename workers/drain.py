@@ -36,6 +36,7 @@ class Drain:
         self._leases: dict[Lease, int] = {}  # with how many of its rows are not yet committed
         self._outcomes: list[Outcome] = []
         self._more_queued = True  # the last claim filled the batch, so the queue may not be empty
+        self._translating = False
         self._claimed_at = self._committed_at = self._renewed_at = 0.0
 
     def run(self, stopping: threading.Event) -> None:
@@ -47,8 +48,10 @@ class Drain:
                 self._claim()
                 if not self._leases:
                     return
+                self._translating = True
                 self._batch.feed()
                 self._outcomes += self._batch.take_outcomes()
+                self._translating = False
                 if self._outcomes and self._commit_is_due():
                     self._commit()
                 failing = False
@@ -57,6 +60,11 @@ class Drain:
                     log.warning("cannot use the database; trying again", extra={"error": logs.reason(error)})
                 failing = True
                 stopping.wait(OUTAGE_PAUSE_SECONDS)
+
+    def keep_leases(self) -> None:
+        """For another thread: a row that outlasts a lease in the tokenizer would go from worker to worker."""
+        if self._translating:
+            shards.renew(self._database, list(self._leases), self._settings.lease_seconds)
 
     def hand_back(self) -> None:
         """Commit what is finished, and free the rest for other workers."""

@@ -104,6 +104,7 @@ class _Service:
                 self._tend_idle_engine()
                 with suppress(*UNAVAILABLE):
                     self._beat()
+                    self._drain.keep_leases()
                 self._stopping.wait(min(BEAT_SECONDS, self._settings.lease_seconds / 3))
         finally:
             self._stopping.set()

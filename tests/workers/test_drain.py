@@ -123,6 +123,33 @@ def test_results_wait_while_sqlite_has_no_room(yard, caplog):
     assert yard.job(job).completed == len(bodies(yard, job)) == 300
 
 
+def test_a_worker_keeps_its_leases_while_a_row_is_slow_to_tokenize_and_not_while_it_is_stuck(
+    yard, monkeypatch
+):
+    yard.submit(1)
+    with serving(yard) as (drain, batch):
+        feed, keep_leases, taken = batch.feed, drain.func.__self__.keep_leases, []
+
+        def outlast_lease():
+            yard.expire_leases()
+            keep_leases()
+            taken.append(len(yard.claim()))
+
+        def slow_feed():
+            outlast_lease()
+            feed()
+            monkeypatch.setattr(batch, "collect", stuck)
+
+        def stuck(_):
+            outlast_lease()
+            raise TimeoutError
+
+        monkeypatch.setattr(batch, "feed", slow_feed)
+        with pytest.raises(TimeoutError):
+            drain()
+    assert taken == [0, 1]
+
+
 def call(yard, prompt):
     return Calls(yard.intake).call(OWNER, "writer", "/v1/completions", {"prompt": prompt})
 
