@@ -11,6 +11,8 @@ from typing import Any
 
 from .model_info import ModelError
 
+_LEAST_END_CHARACTERS = 2**15
+_SEAM_TOKENS = 1000  # where a text is broken, the nearest tokens may differ from the whole text's
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as U+0100 and up.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -27,12 +29,23 @@ class TextError(ValueError):
 class Encoded:
     token_ids: Sequence[int]
     token_type_ids: Sequence[int] | None = None  # only for a sentence pair
+    unread_tokens: int = 0  # an estimate for the middle of a huge text, which token_ids leaves out
+
+    @property
+    def count(self) -> int:
+        return len(self.token_ids) + self.unread_tokens
 
 
 class Tokenizer:
-    """Gives the ids that `AutoTokenizer` gives. Only `encode_cut` is unsafe beside other threads."""
+    """Gives the ids that `AutoTokenizer` gives. Only `encode_cut` is unsafe beside other threads.
 
-    def __init__(self, files: Mapping[str, bytes], *, trust_remote_code: bool = False) -> None:
+    Tokenizing a text takes 200 times its size in memory. Of one far past `max_length`, it reads the ends.
+    """
+
+    def __init__(
+        self, files: Mapping[str, bytes], max_length: int, *, trust_remote_code: bool = False
+    ) -> None:
+        self._max_length = max_length
         self._wrapped = wrapped = _load(files, trust_remote_code)
         self._backend = wrapped.backend_tokenizer if wrapped.is_fast and not _has_code(files) else None
         self._clear_limits()
@@ -57,10 +70,7 @@ class Tokenizer:
     ) -> Encoded:
         """By default, text that already begins with BOS is taken to be rendered, and gets nothing added."""
         _check_unicode(text, pair or "")
-        special = self._wants_special_tokens(text, add_special_tokens)
-        if self._backend and pair is None:  # transformers' wrapper would double the time
-            return Encoded(self._backend.encode(text, add_special_tokens=special).ids)
-        return self._encode(text, pair, add_special_tokens=special)
+        return self._encode(text, pair, self._wants_special_tokens(text, add_special_tokens))
 
     def encode_cut(
         self, text: str, pair: str | None, *, add_special_tokens: bool | None, length: int, side: str
@@ -69,7 +79,7 @@ class Tokenizer:
         special = self._wants_special_tokens(text, add_special_tokens)
         self._wrapped.truncation_side = side
         try:
-            return self._encode(text, pair, add_special_tokens=special, truncation=True, max_length=length)
+            return self._encode(text, pair, special, truncation=True, max_length=length)
         finally:
             self._clear_limits()
 
@@ -82,7 +92,7 @@ class Tokenizer:
         add_special_tokens: bool = False,
         tools: Sequence[Mapping[str, Any]] | None = None,
         variables: Mapping[str, Any] | None = None,
-    ) -> tuple[str, Sequence[int]]:
+    ) -> tuple[str, Encoded]:
         """The rendered conversation, and its ids."""
         variables = variables or {}
         if reserved := self._reserved_names.intersection(variables):
@@ -100,8 +110,12 @@ class Tokenizer:
             raise TextError(f"the model's chat template refused the conversation: {error}") from None
         encoded = self.encode(text, add_special_tokens=add_special_tokens)
         if getattr(self._wrapped, "sanitize_control_tokens", False) and not add_special_tokens:
-            return text, apply(tokenize=True, return_dict=False, **variables)
-        return text, encoded.token_ids
+            if encoded.unread_tokens:  # only the template can tell users' text from its own, and it reads all
+                raise TextError(
+                    f"the conversation has {len(text):,} characters, far more than the model takes"
+                )
+            return text, Encoded(apply(tokenize=True, return_dict=False, **variables))
+        return text, encoded
 
     def template_for(self, *, tools: bool) -> str:
         """The source of the chat template. A few models keep a second one for conversations with tools."""
@@ -133,11 +147,32 @@ class Tokenizer:
             return choice
         return not (self.bos_token and text.startswith(self.bos_token))
 
-    def _encode(self, text: str, pair: str | None, **options: Any) -> Encoded:
+    def _encode(self, text: str, pair: str | None, special: bool, **cut: Any) -> Encoded:
+        text, unread = self._ends(text)
+        if pair is None:
+            return Encoded(self._ids(text, special, **cut), None, unread)
+        pair, unread_of_pair = self._ends(pair)
         # As a batch of one, which is how sentence-transformers calls it: alone, an empty `pair` is no pair.
-        pairs = None if pair is None else [pair]
-        batch = self._wrapped([text], pairs, return_token_type_ids=True, verbose=False, **options)
-        return Encoded(batch["input_ids"][0], None if pair is None else batch["token_type_ids"][0])
+        batch = self._wrapped(
+            [text], [pair], add_special_tokens=special, return_token_type_ids=True, verbose=False, **cut
+        )
+        return Encoded(batch["input_ids"][0], batch["token_type_ids"][0], unread + unread_of_pair)
+
+    def _ids(self, text: str, special: bool, **cut: Any) -> list[int]:
+        if self._backend and not cut:  # transformers' wrapper would double the time
+            return list(self._backend.encode(text, add_special_tokens=special).ids)
+        return list(self._wrapped(text, add_special_tokens=special, verbose=False, **cut)["input_ids"])
+
+    def _ends(self, text: str) -> tuple[str, int]:
+        """The text less any middle that no cut could keep, and about how many tokens that middle has."""
+        size = max(_LEAST_END_CHARACTERS, 8 * self._max_length)
+        while len(text) > 4 * size:
+            ends = text[:size], text[-size:]
+            counts = [len(self._ids(end, special=False)) for end in ends]
+            if min(counts) > self._max_length + _SEAM_TOKENS:
+                return "".join(ends), sum(counts) * (len(text) - 2 * size) // (2 * size)
+            size *= 2
+        return text, 0
 
     def _clear_limits(self) -> None:
         """A tokenizer.json may have padding and truncation switched on, and transformers leaves them on."""

@@ -22,6 +22,8 @@ from .choosing import choose_model
 
 router = APIRouter(tags=["tokenizer"])
 
+_LEAST_LENGTH = 2**15  # clients tokenize whole documents to cut them up, so a million characters always pass
+
 
 @router.post("/tokenize")
 def tokenize(body: TokenizeBody, service: Parts, _: Caller) -> Tokens:
@@ -29,9 +31,7 @@ def tokenize(body: TokenizeBody, service: Parts, _: Caller) -> Tokens:
     model = _served(service, body.model, chats=body.messages is not None)
     try:
         if body.prompt is not None:
-            token_ids = model.tokenizer.encode(
-                body.prompt, add_special_tokens=body.add_special_tokens
-            ).token_ids
+            encoded = model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
         else:
             shared = {
                 name: getattr(body, name) for name in body.model_fields_set & set(ChatBody.model_fields)
@@ -42,10 +42,13 @@ def tokenize(body: TokenizeBody, service: Parts, _: Caller) -> Tokens:
                 if body.add_generation_prompt is None
                 else body.add_generation_prompt
             )
-            token_ids = conversations.encode(model, chat, add_generation_prompt=asks)[1]
+            encoded = conversations.encode(model, chat, add_generation_prompt=asks)[1]
     except TextError as error:
         raise RequestError(str(error), code="invalid_value") from None
-    return Tokens(tokens=list(token_ids), count=len(token_ids), max_model_len=model.info.max_length)
+    if encoded.unread_tokens:
+        message = f"the text has about {encoded.count:,} tokens, too many for one request; send it in parts"
+        raise RequestError(message, code="too_large")
+    return Tokens(tokens=list(encoded.token_ids), count=encoded.count, max_model_len=model.info.max_length)
 
 
 @router.post("/detokenize")
@@ -96,15 +99,19 @@ def _choose(database: Database, name: str | None, *, chats: bool) -> models.Mode
 
 def _served(service: Service, name: str | None, *, chats: bool = False) -> ServedModel:
     model = _choose(service.database, name, chats=chats)
-    fingerprint = model.info.fingerprint
-    tokenizer = _tokenizer(service.database, model.name, fingerprint, service.settings.trust_remote_code)
+    fingerprint, length = model.info.fingerprint, max(model.info.max_length, _LEAST_LENGTH)
+    tokenizer = _tokenizer(
+        service.database, model.name, fingerprint, length, service.settings.trust_remote_code
+    )
     return ServedModel(model.name, model.info, tokenizer, fingerprint)
 
 
 @functools.lru_cache(maxsize=8)
-def _tokenizer(database: Database, name: str, fingerprint: str, trust_remote_code: bool) -> Tokenizer:
+def _tokenizer(
+    database: Database, name: str, fingerprint: str, length: int, trust_remote_code: bool
+) -> Tokenizer:
     """`fingerprint` is here for the cache: a name may come to mean another model."""
     try:
-        return Tokenizer(models.tokenizer_files(database, name), trust_remote_code=trust_remote_code)
+        return Tokenizer(models.tokenizer_files(database, name), length, trust_remote_code=trust_remote_code)
     except ModelError as error:
         raise RequestError(str(error), param="model") from None

@@ -7,6 +7,17 @@ from pydantic import Field, model_validator
 from .fields import Body, Fields, Inputs, Several
 from .messages import Conversation, Message
 
+MAX_REPEATED_CHARACTERS = 2**26
+
+
+def _check_repeats(name: str, characters: int, times: int) -> None:
+    """Each copy is tokenized and held, so a small body could stand for gigabytes."""
+    if characters * times > MAX_REPEATED_CHARACTERS:
+        raise ValueError(
+            f'"{name}", repeated {times:,} times, makes more than {MAX_REPEATED_CHARACTERS:,} characters; '
+            "divide what follows it among several requests"
+        )
+
 
 class EmbeddingBody(Body):
     input: Inputs
@@ -26,6 +37,8 @@ class RewardBody(Body):
         forms = sum(form is not None for form in (self.messages, self.prompt, self.input))
         if forms != 1 or (self.prompt is None) != (self.responses is None):
             raise ValueError('give exactly one of "messages", "prompt" with "responses", and "input"')
+        if self.prompt and self.responses:
+            _check_repeats("prompt", len(str(self.prompt)), len(self.responses))
         return self
 
 
@@ -38,3 +51,8 @@ class RerankBody(Body):
     documents: Several[str | RerankDocument]
     top_n: int | None = Field(None, ge=1)
     return_documents: bool = False
+
+    @model_validator(mode="after")
+    def _is_bounded(self) -> Self:
+        _check_repeats("query", len(self.query), len(self.documents))
+        return self

@@ -149,6 +149,23 @@ def test_an_owner_with_too_many_rows_queued_is_told_to_wait_and_others_are_not(e
         assert api.submit(headers=ada, inputs=rows).status_code == 202
 
 
+def test_a_file_cannot_take_its_owner_past_the_limit_on_queued_rows(embedded):
+    with local_api(embedded, max_queued_rows=3) as api:
+        file_id = api.upload(jsonl([{"prompt": "Hello"}] * 2))
+        accepted = [api.submit(input_file_id=file_id, dry_run=dry).json() for dry in (False, False, True)]
+        first, second, dry_run = (api.planned(job["id"]) for job in accepted)
+        assert [job["status"] for job in (first, second, dry_run)] == ["in_progress", "failed", "completed"]
+        assert "BATCHYARD_MAX_QUEUED_ROWS" in second["errors"]["data"][0]["message"]
+        api.post(f"/v1/jobs/{first['id']}/cancel")
+        assert api.planned(api.submit(input_file_id=file_id).json()["id"])["status"] == "in_progress"
+
+
+def test_tokenize_takes_a_long_document_whole_and_refuses_a_huge_one(embedded):
+    with local_api(embedded) as api:
+        assert api.post("/tokenize", json={"prompt": "x" * 10**6}).json()["count"] == 10**6
+        assert "in parts" in refusal(api.post("/tokenize", json={"prompt": "x" * 10**7}), 400)["message"]
+
+
 def test_no_request_can_name_a_path_or_load_a_model(embedded):
     with local_api(embedded) as api:
         database_file = str(embedded.data_dir / "batchyard.db")

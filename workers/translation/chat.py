@@ -18,9 +18,9 @@ _ALL_MARKS = _THINKING_MARKS | tool_calls.MARKS
 
 def prepare(model: ServedModel, body: ChatBody, origin: Origin) -> Prepared:
     template = conversations.chat_template(model, tools=bool(body.tools))
-    text, token_ids = conversations.encode(model, body, add_generation_prompt=not body.continue_final_message)
+    text, encoded = conversations.encode(model, body, add_generation_prompt=not body.continue_final_message)
     max_tokens = body.max_completion_tokens or body.max_tokens
-    prompt = prompts.from_ids(model, body, token_ids, max_tokens)
+    prompt = prompts.from_ids(model, body, encoded, max_tokens)
     sampling = sampling_for(
         model,
         body,

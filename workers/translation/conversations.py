@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
+from ...engine.tokenizer import Encoded
 from ...protocol.bodies.generation import ChatBody
 from ...protocol.bodies.messages import Message, ToolCall
 from ...protocol.errors import RequestError
@@ -28,7 +29,7 @@ def chat_template(model: ServedModel, *, tools: bool = False) -> str:
     return model.tokenizer.template_for(tools=tools)
 
 
-def encode(model: ServedModel, body: ChatBody, *, add_generation_prompt: bool) -> tuple[str, Sequence[int]]:
+def encode(model: ServedModel, body: ChatBody, *, add_generation_prompt: bool) -> tuple[str, Encoded]:
     """A chat request's prompt, as text and as ids."""
     template = chat_template(model, tools=bool(body.tools))
     conversation, tools = _turns_and_tools(body, template)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from ...engine.tokenizer import Encoded
 from ...protocol.bodies.fields import Body
 from ...protocol.errors import RequestError
 from .records import Prompt, ServedModel
@@ -18,15 +19,13 @@ def from_input(
             '"add_special_tokens" applies to text, not to token ids', param="add_special_tokens"
         )
     check_token_ids(model, source, "the input")
-    return from_ids(model, body, source, answer_tokens)
+    return from_ids(model, body, Encoded(source), answer_tokens)
 
 
-def from_ids(
-    model: ServedModel, body: Body, token_ids: Sequence[int], answer_tokens: int | None = 0
-) -> Prompt:
-    length = _fitting_length(model, body, len(token_ids), answer_tokens)
-    kept = token_ids[-length:] if body.truncate == "left" else token_ids[:length]
-    return Prompt(tuple(kept), truncated_tokens=len(token_ids) - length)
+def from_ids(model: ServedModel, body: Body, whole: Encoded, answer_tokens: int | None = 0) -> Prompt:
+    length = _fitting_length(model, body, whole, answer_tokens)
+    kept = whole.token_ids[-length:] if body.truncate == "left" else whole.token_ids[:length]
+    return Prompt(tuple(kept), truncated_tokens=whole.count - length)
 
 
 def from_text(
@@ -34,8 +33,8 @@ def from_text(
 ) -> Prompt:
     special = body.add_special_tokens
     encoded = whole = model.tokenizer.encode(text, pair, add_special_tokens=special)
-    length = _fitting_length(model, body, len(whole.token_ids), answer_tokens)
-    if length < len(whole.token_ids):
+    length = _fitting_length(model, body, whole, answer_tokens)
+    if length < whole.count:
         assert body.truncate
         encoded = model.tokenizer.encode_cut(
             text, pair, add_special_tokens=special, length=length, side=body.truncate
@@ -43,7 +42,7 @@ def from_text(
     return Prompt(
         tuple(encoded.token_ids),
         None if encoded.token_type_ids is None else tuple(encoded.token_type_ids),
-        truncated_tokens=len(whole.token_ids) - len(encoded.token_ids),
+        truncated_tokens=whole.count - len(encoded.token_ids),
     )
 
 
@@ -55,8 +54,9 @@ def check_token_ids(model: ServedModel, token_ids: Sequence[int], place: str) ->
         raise RequestError(message, code="invalid_value")
 
 
-def _fitting_length(model: ServedModel, body: Body, count: int, answer_tokens: int | None) -> int:
+def _fitting_length(model: ServedModel, body: Body, whole: Encoded, answer_tokens: int | None) -> int:
     """How many of an input's tokens the model gets."""
+    count = whole.count
     if count == 0:
         raise RequestError("the input is empty", code="invalid_value")
     limit = model.info.max_length
@@ -69,7 +69,8 @@ def _fitting_length(model: ServedModel, body: Body, count: int, answer_tokens: i
     takes = f"{limit:,}" if answer_tokens == 0 else f"{limit:,}, answer included"
     fits = answer_tokens is not None and answer_tokens < limit
     remedy = '"truncate"' if fits else '"truncate" and a "max_tokens" that leaves room for it'
+    about = "about " if whole.unread_tokens else ""
     raise RequestError(
-        f"the input has {count:,} tokens, but the model takes {takes}; shorten it or set {remedy}",
+        f"the input has {about}{count:,} tokens, but the model takes {takes}; shorten it or set {remedy}",
         code="context_length_exceeded",
     )

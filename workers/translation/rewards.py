@@ -48,10 +48,10 @@ def _requests(inputs: Sequence[Prompt], origin: Origin) -> tuple[Request, ...]:
 
 def _conversation(model: ServedModel, body: Body, messages: Sequence[Message]) -> Prompt:
     turns = conversations.turns(messages, conversations.chat_template(model))
-    _, token_ids = model.tokenizer.encode_chat(
+    _, encoded = model.tokenizer.encode_chat(
         turns, add_generation_prompt=False, add_special_tokens=bool(body.add_special_tokens)
     )
-    return prompts.from_ids(model, body, token_ids)
+    return prompts.from_ids(model, body, encoded)
 
 
 def _exchange(model: ServedModel, body: Body, prompt: Speech, response: Speech) -> Prompt:

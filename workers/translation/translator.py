@@ -34,7 +34,7 @@ class Translator:
         max_n: int,
         trust_remote_code: bool = False,
     ) -> None:
-        tokenizer = Tokenizer(tokenizer_files, trust_remote_code=trust_remote_code)
+        tokenizer = Tokenizer(tokenizer_files, info.max_length, trust_remote_code=trust_remote_code)
         self._model = ServedModel(model_name, info, tokenizer, info.fingerprint)
         self._max_n = max_n
 

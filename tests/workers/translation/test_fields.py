@@ -1,5 +1,7 @@
 """Every request field is honoured or refused by name."""
 
+import re
+
 import pytest
 from batchyard.protocol.bodies import BODY_TYPES, check_params, with_params
 from batchyard.protocol.errors import RequestError
@@ -172,6 +174,28 @@ def test_a_prompt_is_cut_only_on_request_and_leaves_room_for_the_answer(desk):
         "truncated_tokens"
     ]
     assert "max_tokens" in refusal(desk, "/v1/responses", input=LONG, truncation="auto").message
+
+
+@pytest.mark.parametrize("endpoint", [CHAT, "/v1/completions"])
+def test_a_huge_text_is_refused_or_cut_with_an_estimate_of_its_length(desk, endpoint):
+    def body(text):
+        return {"messages": [{"role": "user", "content": text}]} if endpoint == CHAT else {"prompt": text}
+
+    huge = body(f"a{'x' * 10**6}z")
+    assert re.search(r"about [\d,]{7,9} tokens, .* takes 800", refusal(desk, endpoint, **huge).message)
+    for side in ("left", "right"):
+        cut = {"truncate": side, "max_tokens": 10}
+        assert desk.prompt(endpoint, **huge, **cut) == desk.prompt(endpoint, **body(f"a{LONG}z"), **cut)
+        [choice] = desk.reply("", endpoint, **huge, **cut)["choices"]
+        assert choice["truncated_tokens"] == pytest.approx(10**6, rel=0.01)
+
+
+def test_a_prompt_that_is_repeated_for_each_response_has_a_limit():
+    judge, long, many = Desk(kind="reward", output_size=1), "x" * 10_000, ["y"] * 10_000
+    turns = [{"role": "user", "content": long}]
+    for prompt in (long, turns):
+        assert "repeated 10,000 times" in refusal(judge, "/v1/rewards", prompt=prompt, responses=many).message
+    assert "repeated 10,000 times" in refusal(judge, "/v1/rerank", query=long, documents=many).message
 
 
 def test_an_answer_runs_to_the_contexts_end_at_most(desk):

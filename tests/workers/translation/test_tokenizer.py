@@ -30,7 +30,7 @@ TEXTS = [
 @pytest.mark.parametrize("name", HUB_MODELS)
 def test_ids_and_text_equal_auto_tokenizers(name):
     reference = AutoTokenizer.from_pretrained(name)
-    tokenizer = Tokenizer(saved_files(reference))
+    tokenizer = Tokenizer(saved_files(reference), 512)
     for text in TEXTS:
         cut = tokenizer.encode_cut(text, TEXTS[3], add_special_tokens=None, length=32, side="left")
         reference.truncation_side = "left"
@@ -42,13 +42,28 @@ def test_ids_and_text_equal_auto_tokenizers(name):
         assert (pair.token_ids, pair.token_type_ids) == (expected.input_ids, expected.token_type_ids)
 
 
+@pytest.mark.parametrize("name", [*HUB_MODELS[:3:2], HUB_MODELS[-1]])
+@pytest.mark.parametrize("blank", [0, 40_000])
+def test_a_huge_text_is_cut_as_auto_tokenizer_cuts_it_although_only_its_ends_are_read(name, blank):
+    reference = AutoTokenizer.from_pretrained(name)
+    tokenizer = Tokenizer(saved_files(reference), 64)
+    text = " " * blank + "".join(f"Ship {number} passed at noon. " for number in range(11_000))
+    whole, encoded = reference(text, verbose=False).input_ids, tokenizer.encode(text)
+    assert len(encoded.token_ids) < len(whole) / 2
+    assert encoded.count == pytest.approx(len(whole), rel=0.4 if blank else 0.1)
+    for side, texts in [("left", (text, None)), ("right", (text, None)), ("right", ("query", text))]:
+        reference.truncation_side = side
+        cut = tokenizer.encode_cut(*texts, add_special_tokens=None, length=64, side=side)
+        assert cut.token_ids == reference(*texts, truncation=True, max_length=64).input_ids
+
+
 def test_it_loads_without_torch():
     script = (
         "import pathlib, sys; from batchyard.workers.translation.translator import Tokenizer\n"
         "files = {path.name: path.read_bytes() for path in pathlib.Path(sys.argv[1]).iterdir()}\n"
-        "tokenizer = Tokenizer(files)\n"
-        "_, ids = tokenizer.encode_chat([{'role': 'user', 'content': 'Hi'}], add_generation_prompt=True)\n"
-        "tokenizer.decode(ids), tokenizer.encode('a', 'b'); print('torch' in sys.modules)"
+        "tokenizer = Tokenizer(files, 512)\n"
+        "_, chat = tokenizer.encode_chat([{'role': 'user', 'content': 'Hi'}], add_generation_prompt=True)\n"
+        "tokenizer.decode(chat.token_ids), tokenizer.encode('a', 'b'); print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tiny_model()], text=True) == "False\n"
 
@@ -63,7 +78,7 @@ def sentencepiece():
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     backend.decoder = decoders.Sequence(steps)
-    return Tokenizer(saved_files(PreTrainedTokenizerFast(tokenizer_object=backend)))
+    return Tokenizer(saved_files(PreTrainedTokenizerFast(tokenizer_object=backend)), 512)
 
 
 def test_a_continuation_keeps_the_space_that_sentencepiece_drops(sentencepiece):
@@ -73,7 +88,7 @@ def test_a_continuation_keeps_the_space_that_sentencepiece_drops(sentencepiece):
 
 
 def test_token_bytes_join_to_the_text(sentencepiece):
-    byte_level = Tokenizer(saved_files(AutoTokenizer.from_pretrained(tiny_model())))
+    byte_level = Tokenizer(saved_files(AutoTokenizer.from_pretrained(tiny_model())), 512)
     text = " b 🙂\0é\xad\n日"
     for tokenizer in (sentencepiece, byte_level):
         assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text).token_ids)) == text.encode()
@@ -86,4 +101,4 @@ def test_half_a_surrogate_pair_is_named(sentencepiece):
 
 def test_a_tokenizers_own_code_does_not_run_untrusted():
     with pytest.raises(ModelError, match="own code"):
-        Tokenizer({"tokenizer.json": b"{}", "tokenization_own.py": b"raise SystemExit"})
+        Tokenizer({"tokenizer.json": b"{}", "tokenization_own.py": b"raise SystemExit"}, 512)
