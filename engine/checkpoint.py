@@ -9,12 +9,18 @@ from .model_info import EngineOptions, Kind, ModelError
 log = logging.getLogger(__name__)
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_NOT_APPLIED = {
+_NOT_APPLIED = {  # each with the value that does nothing
     "num_beams": 1,
-    "no_repeat_ngram_size": 0,
-    "min_length": 0,
-    "suppress_tokens": [],
-    "bad_words_ids": [],
+    "penalty_alpha": 0,
+    "guidance_scale": 1,
+    "typical_p": 1,
+    "top_h": None,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "sequence_bias": [],
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "watermarking_config": None,
 }
 _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForSeq2SeqLM")
 _LENGTH_IF_UNSTATED = 2048

@@ -1,10 +1,8 @@
 """The engine: requests go in at any time, and each step returns those that have finished."""
 
 import logging
-import tempfile
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -17,6 +15,7 @@ from .model_info import EngineOptions
 from .requests import Failed, Request, Result, Stats
 from .sampling import Sampler
 from .sequences import Pending
+from .tokenizer import saved_files
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ class Engine:
         # transformers passes token types only where the tokenizer makes them.
         typed = self.tokenizer is None or "token_type_ids" in self.tokenizer.model_input_names
         self._token_types = getattr(loaded.model.config, "type_vocab_size", 0) if typed else 0
-        self._sampler = Sampler(kernels, self.tokenizer, loaded.info)
+        self._sampler = Sampler(kernels, self.tokenizer, loaded.info, loaded.rules)
         with torch.inference_mode():
             self._backend, self.info = build_backend(loaded, options, kernels, self._sampler)
         self._by_key: dict[int, Pending] = {}
@@ -102,10 +101,7 @@ class Engine:
         return Stats(*totals, *self._backend.occupancy())
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        with tempfile.TemporaryDirectory() as folder:
-            self.tokenizer.save_pretrained(folder)
-            paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
-            return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        return saved_files(self.tokenizer)
 
     def _canonical(self, request: Request) -> Request:
         """Without what cannot change the answer, so that requests with equal answers are equal."""

@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from .files import ModelFiles
 from .model_info import Backend, Dtype, EngineOptions, Kind, ModelError, ModelInfo
 from .networks import is_causal, packing_obstacle
 from .networks.heads import Pooler
+from .rules import Rules
 
 log = logging.getLogger(__name__)
 
@@ -29,10 +30,33 @@ class Loaded:
     info: ModelInfo
     tokenizer: Any = None  # needed for stop strings and grammars
     pooler: Pooler | None = None  # an embedding model's
+    rules: Rules = field(default_factory=Rules)  # a generation model's
+
+
+@dataclass(frozen=True, slots=True)
+class Described:
+    """All that a model's small files say."""
+
+    files: ModelFiles
+    config: Any
+    info: ModelInfo
+    tokenizer: Any
+    pooler: Pooler | None
 
 
 def load(options: EngineOptions) -> Loaded:
     device = claim_device(options.device)
+    found = describe(options, device)
+    info = found.info
+    model = load_weights(found.files, found.config, info.kind, info.dtype, options.trust_remote_code)
+    loaded = Loaded(model.to(device), info, found.tokenizer, found.pooler)
+    if info.kind != "generation" or not model.can_generate():
+        return loaded
+    return replace(loaded, rules=Rules.of(model.generation_config, info.stop_token_ids, info.encoder_decoder))
+
+
+def describe(options: EngineOptions, device: torch.device) -> Described:
+    """Downloads no weights."""
     files = ModelFiles(options)
     kind = options.kind or checkpoint.kind_of(files)
     source: dict[str, Any] = {"revision": files.commit, "trust_remote_code": options.trust_remote_code}
@@ -70,8 +94,7 @@ def load(options: EngineOptions) -> Loaded:
             pool_prompt=recipe.pool_prompt,
             lower_case=recipe.lower_case,
         )
-    model = load_weights(files, config, kind, info.dtype, options.trust_remote_code).to(device)
-    return Loaded(model, info, tokenizer, recipe.pooler if recipe else None)
+    return Described(files, config, info, tokenizer, recipe.pooler if recipe else None)
 
 
 def load_weights(files: ModelFiles, config: Any, kind: Kind, dtype: Dtype, trust_remote_code: bool) -> Any:

@@ -30,6 +30,7 @@ class Sampling:
     logprobs: int | None = None  # None: no logprobs; otherwise how many alternatives each token gets
     prompt_logprobs: bool = False  # needs `logprobs`
     grammar: str | None = None  # in llguidance's format
+    model_rules: bool = False  # obey the checkpoint's least length, banned tokens and limits on repeats
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from .grammar import Grammars
 from .kernels.interface import Choosing, Kernels
 from .model_info import ModelInfo
 from .requests import Failed, Logprobs, Sampling
+from .rules import Rules
 from .sequences import Pending, Sequence
 from .transfers import Download, upload
 
@@ -29,8 +30,9 @@ class Draw(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels, tokenizer: Any, info: ModelInfo) -> None:
+    def __init__(self, kernels: Kernels, tokenizer: Any, info: ModelInfo, rules: Rules) -> None:
         self.generated_tokens = 0
+        self.rules = rules
         self._kernels = kernels
         self._tokenizer = tokenizer
         self._grammars = Grammars(tokenizer, info.vocab_size, info.stop_token_ids)
@@ -46,7 +48,7 @@ class Sampler:
             digest = hashlib.blake2b(f"{sampling.seed}/{sequence.index}".encode(), digest_size=8).digest()
             sequence.noise_seed = int.from_bytes(digest, "little")
             if sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1:
-                sequence.counts = Counter(dict.fromkeys(request.token_ids, 0))
+                sequence.counts = Counter(dict.fromkeys(self.rules.context(request.token_ids), 0))
             if sampling.grammar:
                 sequence.matcher = self._grammars.start(sampling.grammar)
                 if _grammar_failed(sequence):
@@ -119,8 +121,16 @@ class Sampler:
         return any(stop in text for stop in stops)
 
     def _adjust(self, logits: Tensor, rows: _Rows) -> Tensor:
-        """Apply biases, penalties and grammars, in that order, to a copy of the logits."""
+        """Apply biases, bans, penalties and grammars, in that order, to a copy of the logits."""
         biases = [(row, token, bias) for row, (_, s) in enumerate(rows) for token, bias in s.logit_bias]
+        if self.rules.forbid_any:
+            biases += [
+                (row, token, -np.inf)
+                for row, (sequence, s) in enumerate(rows)
+                if s.model_rules
+                for token in self.rules.forbidden(sequence.pending.request.token_ids, sequence.answer)
+                if token < logits.shape[1]
+            ]
         counted = [(row, sequence.counts, s) for row, (sequence, s) in enumerate(rows) if sequence.counts]
         matchers = {row: sequence.matcher for row, (sequence, _) in enumerate(rows) if sequence.matcher}
         if not (biases or counted or matchers):

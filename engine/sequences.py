@@ -80,11 +80,13 @@ class Sequence:
     def alive(self) -> bool:
         return not (self.finished or self.pending.closed)
 
+    @property
+    def answer(self) -> tuple[int, ...]:
+        return tuple(self.tokens[self.prompt_length :])
+
     def finish(self, reason: Literal["stop", "length"]) -> None:
         sampling = self.pending.request.sampling
         assert sampling
         self.finished = True
         logprobs = None if sampling.logprobs is None else tuple(self.logprobs)
-        self.pending.add_choice(
-            self.index, Choice(tuple(self.tokens[self.prompt_length :]), reason, logprobs)
-        )
+        self.pending.add_choice(self.index, Choice(self.answer, reason, logprobs))

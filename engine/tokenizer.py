@@ -181,6 +181,14 @@ class Tokenizer:
             self._backend.no_truncation()
 
 
+def saved_files(tokenizer: Any) -> dict[str, bytes]:
+    """One of transformers' tokenizers, as `Tokenizer` takes it."""
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        paths = sorted(path for path in Path(folder).rglob("*") if path.is_file())
+        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+
+
 def _has_code(files: Mapping[str, bytes]) -> bool:
     return any(name.endswith(".py") for name in files)
 

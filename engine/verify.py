@@ -131,13 +131,9 @@ def _reference_logprobs(reference: Loaded, prompt: tuple[int, ...], answer: tupl
     model = reference.model
     inputs = {"input_ids": [*prompt, *answer[:-1]]}
     if reference.info.encoder_decoder:
-        opening = [
-            model.generation_config.decoder_start_token_id,
-            model.generation_config.forced_bos_token_id,
-        ]
         inputs = {
             "input_ids": [*prompt],
-            "decoder_input_ids": [*(t for t in opening if t is not None), *answer[:-1]],
+            "decoder_input_ids": [*reference.rules.context(prompt), *answer[:-1]],
         }
     output = model(**{name: torch.tensor([ids], device=model.device) for name, ids in inputs.items()})
     logprobs: torch.Tensor = output.logits[0, -len(answer) :].float().log_softmax(-1).cpu()

@@ -84,11 +84,7 @@ class PaddedGeneration:
         if self._seq2seq:
             states = self._model.get_encoder()(input_ids=self._ids, attention_mask=self._mask)
             self._encoded = {"encoder_outputs": states, "attention_mask": self._mask}
-            settings = self._model.generation_config
-            opening = [settings.decoder_start_token_id, settings.forced_bos_token_id]
-            self._ids = self._ids.new_tensor(
-                [[token for token in opening if token is not None]] * len(prompts)
-            )
+            self._ids = self._ids.new_tensor([self._sampler.rules.opening] * len(prompts))
         self._fed = 0
 
     def _next_logits(self) -> Tensor:

@@ -11,7 +11,7 @@ from batchyard.engine.checkpoint import kind_of
 from batchyard.engine.files import ModelFiles
 from batchyard.engine.model_info import EngineOptions, ModelError
 from batchyard.engine.requests import Request
-from support.engines import greedy, random_ids, reference_generation, start_engine
+from support.engines import greedy, random_ids, reference_generation, reference_model, start_engine
 from support.models import END, EOS, tiny_model, write_modules
 
 TEXTS = ["the river", "the lighthouse keeper wrote that the river is in the north"]
@@ -92,6 +92,44 @@ def test_stop_ids_and_defaults_come_from_the_checkpoint_and_the_operator(tmp_pat
     ).info
     assert info.stop_token_ids == [EOS, END, 11, 77]
     assert info.sampling_defaults == {"top_p": 0.9}
+
+
+@pytest.mark.parametrize("family", ["llama", "t5"])
+@pytest.mark.parametrize(
+    "rule",
+    [
+        lambda usual: {"min_length": 14, "eos_token_id": [usual[0], usual[1]]},
+        lambda usual: {"min_new_tokens": 5, "min_length": 500, "eos_token_id": [usual[0], usual[1]]},
+        lambda usual: {"no_repeat_ngram_size": 1},
+        lambda usual: {"no_repeat_ngram_size": 3},
+        lambda usual: {"encoder_no_repeat_ngram_size": 1},
+        lambda usual: {"bad_words_ids": [[usual[2], usual[3]], [usual[9]]]},
+        lambda usual: {"suppress_tokens": [usual[0], usual[1]]},
+        lambda usual: {"begin_suppress_tokens": [usual[0]]},
+    ],
+)
+def test_the_checkpoints_rules_forbid_what_transformers_forbids(tmp_path, family, rule):
+    def answer(folder, **sampling):
+        return start_engine(folder).run([greedy(prompt, 60, **sampling)])[0].choices[0].token_ids
+
+    few = tuple((token, 9.0) for token in range(10, 14))  # so that the answer repeats itself and the prompt
+    prompt, bias = (10, 11, 12, 13, *random_ids(5)), [[[token], bias] for token, bias in few]
+    usual = answer(tiny_model(family), logit_bias=few)
+    folder = edited(
+        tmp_path, tiny_model(family), generation_config={"_from_model_config": False} | rule(usual)
+    )
+    ours = answer(folder, logit_bias=few, model_rules=True)
+    theirs = reference_model(folder).generate(torch.tensor([prompt]), max_new_tokens=60, sequence_bias=bias)
+    theirs = theirs[0, 1 if family == "t5" else len(prompt) :].tolist()
+    assert list(ours[: len(theirs)]) == theirs != list(usual[: len(theirs)])
+    assert answer(folder, logit_bias=few) == usual
+
+
+def test_an_encoder_decoders_repetition_penalty_leaves_out_the_prompt():
+    folder, prompt = tiny_model("t5"), random_ids(200)
+    (result,) = start_engine(folder).run([greedy(prompt, repetition_penalty=3.0)])
+    expected = reference_generation(folder, prompt, repetition_penalty=3.0)[0]
+    assert result.choices[0].token_ids == expected and set(expected) & set(prompt)
 
 
 def test_the_fingerprint_follows_the_files_dtype_and_template(tmp_path):

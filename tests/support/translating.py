@@ -1,24 +1,16 @@
 """A translator for a model's folder with no engine behind it, and results written by hand."""
 
 import functools
-import tempfile
-from pathlib import Path
 
 from batchyard.engine.model_info import ModelInfo
 from batchyard.engine.requests import Choice, Generated
+from batchyard.engine.tokenizer import saved_files
 from batchyard.workers.translation import Translator
 
 from .models import CHAT_TEMPLATE, END, EOS, tiny_model
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
-
-
-def saved_files(tokenizer):
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        paths = [path for path in Path(folder).rglob("*") if path.is_file()]
-        return {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
 
 
 class Desk:

@@ -59,4 +59,5 @@ def sampling_for(
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
         grammar=grammar,
+        model_rules=grammar is None,  # together they could leave no token
     )

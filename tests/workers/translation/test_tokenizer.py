@@ -3,9 +3,8 @@ import sys
 
 import pytest
 from batchyard.engine.model_info import ModelError
-from batchyard.engine.tokenizer import TextError, Tokenizer
+from batchyard.engine.tokenizer import TextError, Tokenizer, saved_files
 from support.models import tiny_model
-from support.translating import saved_files
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
