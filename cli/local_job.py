@@ -17,6 +17,8 @@ from ..engine.model_info import EngineOptions
 from ..protocol.jobs import JobObject
 from ..settings import Settings
 from ..store import shards
+from ..store.database import Database
+from ..store.models import register
 from . import report
 from .client import Client
 from .output import Output
@@ -36,10 +38,14 @@ def run(
     models = _models(request, options)
     with _own_folder(settings, _identity(file, request, options), restart) as folder:
         private = {"data_dir": folder, "database_url": None, "broker_url": None, "retention_days": None}
+        trust = {"trust_remote_code": True} if options.trust_remote_code else {}
         quiet = {} if "log_level" in settings.model_fields_set else {"log_level": "WARNING"}
-        settings = settings.model_copy(update=private | quiet)
+        settings = settings.model_copy(update=private | trust | quiet)
         with open_database(settings) as database:
             shards.release_all(database)  # whoever held them is dead, or we would not have the folder
+            if request["dry_run"]:
+                _register_without_weights(database, models)
+                models = {}
 
         with _private_socket() as listener, embedded_stack(settings, listener, models) as supervisor:
             client = Client("http://localhost", unix_socket=Path(listener.getsockname()))
@@ -71,6 +77,16 @@ def _models(request: dict[str, Any], options: EngineOptions) -> dict[str, Engine
         model: replace(options, model=model, kind="generation"),
         judge: EngineOptions(judge, kind="reward", trust_remote_code=options.trust_remote_code, **machine),
     }
+
+
+def _register_without_weights(database: Database, models: dict[str, EngineOptions]) -> None:
+    from ..engine.devices import claim_device  # these load torch, which any other run leaves to the engine
+    from ..engine.loading import describe
+    from ..engine.tokenizer import saved_files
+
+    for name, options in models.items():
+        found = describe(options, claim_device(options.device))
+        register(database, name, found.info, saved_files(found.tokenizer))
 
 
 def _identity(file: Path, request: dict[str, Any], options: EngineOptions) -> str:

@@ -101,14 +101,13 @@ def embedded_stack(
     """Every part under one supervisor, once each model has a live worker."""
     from ..store import models as registry
 
-    if any(options.trust_remote_code for options in models.values()):  # the API runs the tokenizer's code
-        settings = settings.model_copy(update={"trust_remote_code": True})
     parts = {"API": partial(api, settings, listener), "coordinator": partial(coordinator, settings)}
     for name, options in models.items():
         share = replace(options, memory_fraction=options.memory_fraction / len(models))
         parts[f"worker for {name}"] = partial(worker, settings, name, share)
 
-    say(f"Loading {', '.join(models)} ...")
+    if models:
+        say(f"Loading {', '.join(models)} ...")
     with Supervisor(parts) as supervisor:
         with open_database(settings) as database:
             while models.keys() - {model.name for model in registry.list_all(database) if model.live_workers}:

@@ -39,6 +39,8 @@ def serve(
     named = dict(_named(model, options, kind) for model in models)
     if len(named) < len(models):
         raise CommandError("Two models have the same name. Tell them apart with ALIAS=MODEL.")
+    if options.trust_remote_code:  # the API runs the tokenizer's code
+        settings = settings.model_copy(update={"trust_remote_code": True})
     with (
         suppress(KeyboardInterrupt),
         parts.listen(settings) as listener,

@@ -1,4 +1,5 @@
 import re
+import shutil
 import signal
 import sqlite3
 from contextlib import closing
@@ -50,3 +51,11 @@ def test_a_run_resumes_after_kill_9_and_ctrl_c_and_keeps_what_it_had(tmp_path):
     lines = (tmp_path / "out.jsonl").read_bytes().splitlines()
     assert {index: lines[index] for index in kept} == kept
     assert not list((tmp_path / "data" / "runs").iterdir())
+
+
+def test_a_dry_run_counts_tokens_without_the_models_weights(tmp_path):
+    shutil.copytree(tiny_model(), tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
+    write_rows(tmp_path / "rows.jsonl", [{"prompt": [7, 8, 9]}, {"prompt": [7] * 600}, {"prompt": [7, 8]}])
+    result = batchyard(tmp_path, "run", "rows.jsonl", "-m", "model", "--endpoint", "completions", "--dry-run")
+    assert "Dry run: 3 rows, 1 bad, 5 input tokens.\n- line 2: the input has 600 tokens" in result.stderr
+    assert result.returncode == 1
