@@ -156,7 +156,7 @@ def _read(service: Service, file: files.File) -> Iterator[bytes]:
 
 def _describe(service: Service, file: files.File) -> FileObject:
     size = file.size
-    if size is None:  # a view is measured when somebody first asks, which most clients never do
+    if size is None:  # measured when somebody first asks, which most clients never do
         size = sum(map(len, _read(service, file)))
         files.set_size(service.database, file.id, size)
     return FileObject(

@@ -42,7 +42,7 @@ class File:
     owner: str
     filename: str
     purpose: Purpose
-    size: int | None  # None for a view that nobody has measured yet
+    size: int | None  # None for a view of unfinished rows that nobody has measured yet
     created_at: float
     expires_at: float | None
     ready: bool
@@ -143,20 +143,24 @@ def read_parts(
 
 def add_views(connection: Connection, job: "Job") -> tuple[str | None, str | None]:
     """The ids of an ended job's output and error files. A file that would be empty is not made."""
-    in_output = job.completed + (job.failed if job.spec.refused_rows_in_output else 0)
+    in_output, output_size = job.completed, job.completed_bytes
+    if job.spec.refused_rows_in_output:
+        in_output, output_size = in_output + job.failed, output_size + job.failed_bytes
+    all_ran = job.completed + job.failed == job.total  # the other rows' lines are made when they are read
+    error_size = job.completed_bytes + job.failed_bytes - output_size if all_ran else None
     expires_at = NOW + job.output_expires_seconds if job.output_expires_seconds else None
 
-    def add(name: str, rows: int) -> str | None:
+    def add(name: str, rows: int, size: int | None) -> str | None:
         if not rows:
             return None
         view = {"filename": f"{job.id}_{name}.jsonl", "purpose": "batch_output", "expires_at": expires_at}
         file_id = new_id("file-")
         connection.execute(
-            insert(files).values(id=file_id, owner=job.owner, job_id=job.id, ready=True, **view)
+            insert(files).values(id=file_id, owner=job.owner, job_id=job.id, ready=True, size=size, **view)
         )
         return file_id
 
-    return add("output", in_output), add("error", job.total - in_output)
+    return add("output", in_output, output_size), add("error", job.total - in_output, error_size)
 
 
 def sweep(database: Database, retention_seconds: float | None) -> None:

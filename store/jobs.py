@@ -73,6 +73,8 @@ class Job:
     cached_tokens: int
     output_tokens: int
     reasoning_tokens: int
+    completed_bytes: int
+    failed_bytes: int
     created_at: float
     planned_at: float | None
     cancelling_at: float | None

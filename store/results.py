@@ -91,7 +91,8 @@ def _store(connection: Connection, job: Job, outcomes: Sequence[Outcome]) -> Job
             candidates.c.job == job.number, candidates.c.index == bindparam("at")
         )
         connection.execute(scored, [{"at": result.index} for result in finished])
-    failed = sum(result.cause is not None for result in finished)
+    completed = [len(result.line) + 1 for result in finished if result.cause is None]
+    failed = [len(result.line) + 1 for result in finished if result.cause is not None]
     tokens = {
         name: getattr(job, name) + sum(getattr(outcome.tokens, name) for outcome in outcomes)
         for name in Tokens._fields
@@ -99,8 +100,10 @@ def _store(connection: Connection, job: Job, outcomes: Sequence[Outcome]) -> Job
     job = jobs.change(
         connection,
         job,
-        completed=job.completed + len(finished) - failed,
-        failed=job.failed + failed,
+        completed=job.completed + len(completed),
+        failed=job.failed + len(failed),
+        completed_bytes=job.completed_bytes + sum(completed),
+        failed_bytes=job.failed_bytes + sum(failed),
         **tokens,
     )
     return jobs.end(connection, job, Status.COMPLETED) if job.completed + job.failed == job.total else job

@@ -113,6 +113,8 @@ jobs = Table(
     _counter("cached_tokens"),
     _counter("output_tokens"),
     _counter("reasoning_tokens"),
+    _counter("completed_bytes"),  # of those rows' result lines, newlines included
+    _counter("failed_bytes"),
     _created_at(),
     Column("planned_at", Double),
     Column("cancelling_at", Double),

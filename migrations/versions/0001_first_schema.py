@@ -64,6 +64,8 @@ def upgrade() -> None:
         sa.Column("cached_tokens", sa.BigInteger, nullable=False),
         sa.Column("output_tokens", sa.BigInteger, nullable=False),
         sa.Column("reasoning_tokens", sa.BigInteger, nullable=False),
+        sa.Column("completed_bytes", sa.BigInteger, nullable=False),
+        sa.Column("failed_bytes", sa.BigInteger, nullable=False),
         sa.Column("created_at", sa.Double, nullable=False),
         sa.Column("planned_at", sa.Double),
         sa.Column("cancelling_at", sa.Double),

@@ -38,6 +38,15 @@ def test_a_setting_puts_refused_rows_in_the_output_file(embedded, setting, line_
         ] == line_counts
 
 
+@pytest.mark.parametrize("setting", [False, True])
+def test_a_completed_jobs_files_have_their_sizes_before_anyone_reads_them(embedded, setting):
+    with local_api(embedded, refused_rows_in_output=setting) as api:
+        job = finished_job(api, 30, failing=[1, 20])
+        for view in filter(None, [job.output_file_id, job.error_file_id]):
+            size = files.get(api.database, job.owner, view).size
+            assert size == len(api.get(f"/v1/files/{view}/content").content)
+
+
 def test_the_download_of_a_job_that_is_deleted_meanwhile_does_not_end_as_if_whole(api):
     job = finished_job(api, 40)
     pages = outputs.in_input_order(api.database, job, set(outputs.Fate))
