@@ -48,7 +48,6 @@ def run_worker(settings: Settings, name: str, options: EngineOptions, load: Load
                 "worker started",
                 extra={"worker": worker.id, "model": name, "backend": info.backend, "dtype": info.dtype},
             )
-            _collect_garbage_rarely()
             batch = Batch(settings, translator, engine, start_engine)
             drain = Drain(settings, database, tickets, worker, batch)
             try:
@@ -66,12 +65,6 @@ def _wait_for_load(engine: EngineProcess, options: EngineOptions, stopping: thre
         raise ModelError(
             f"the engine {lost} while loading {options.model}; is there memory enough?"
         ) from None
-
-
-def _collect_garbage_rarely() -> None:
-    """By default the collector walks the rows in flight, and every module, many times a second."""
-    gc.freeze()
-    gc.set_threshold(100_000)
 
 
 class _Service:
@@ -99,8 +92,12 @@ class _Service:
 
     def run(self) -> None:
         consume(self._settings, model_queue(self._worker.model), self._on_ticket)
+        # Left to itself, the collector walks the rows in flight, and every module, many times a second.
+        gc.freeze()
+        gc.disable()
         try:
             while not self._stopping.is_set():
+                gc.collect()
                 self._tend_idle_engine()
                 with suppress(*UNAVAILABLE):
                     self._beat()
