@@ -47,6 +47,7 @@ class Settings(BaseSettings):
     max_file_bytes: PositiveInt = 20 * GIB
     max_rows: PositiveInt = 10_000_000
     max_line_bytes: PositiveInt = 16 * MIB
+    max_result_bytes: int = Field(256 * MIB, gt=0, le=512 * MIB)  # neither database takes a value of 1 GB
     max_json_depth: PositiveInt = 64
     max_n: PositiveInt = 256
     max_inline_rows: PositiveInt = 50_000

@@ -36,6 +36,10 @@ class Outcome:
     value: Result | bytes
     tokens: Tokens = Tokens()  # noqa: RUF009
 
+    @property
+    def size(self) -> int:
+        return len(self.value if isinstance(self.value, bytes) else self.value.line)
+
 
 def commit(database: Database, outcomes: Sequence[Outcome]) -> list[Job]:
     """Store the outcomes whose leases hold, and return the jobs that this ended. Safe to repeat."""

@@ -98,8 +98,8 @@ class Batch:
             self._suspects.popleft()
 
     def take_outcomes(self) -> list[Outcome]:
-        outcomes = self._refused + [row_work.finish(self._translator, work) for work in self._answered]
-        self._refused, self._answered = [], []
+        answers = [row_work.finish(self._settings, self._translator, work) for work in self._answered]
+        outcomes, self._refused, self._answered = self._refused + answers, [], []
         return outcomes
 
     def _next_rows(self) -> list[RowWork]:

@@ -3,9 +3,11 @@
 import logging
 import threading
 import time
+from bisect import bisect_right
 from collections.abc import Collection
+from itertools import accumulate
 
-from ..settings import Settings
+from ..settings import MIB, Settings
 from ..store import results, shards
 from ..store.database import UNAVAILABLE, Database
 from ..store.results import Outcome
@@ -19,6 +21,7 @@ log = logging.getLogger(__name__)
 
 LOOK_SECONDS = 0.1  # how long a busy worker goes without looking for more urgent shards
 COMMIT_SECONDS = 0.1  # results gather this long, unless someone is waiting for one
+COMMIT_BYTES = 64 * MIB  # PostgreSQL refuses a statement of 1 GB, however often it is tried
 RENEW_SECONDS = 1.0  # renewing is also how a worker learns of a cancel
 OUTAGE_PAUSE_SECONDS = 0.5
 
@@ -69,8 +72,7 @@ class Drain:
     def hand_back(self) -> None:
         """Commit what is finished, and free the rest for other workers."""
         self._outcomes += self._batch.take_outcomes()
-        if self._outcomes:
-            self._commit()
+        self._commit()
         if self._leases:
             shards.release(self._database, self._leases)
             log.info("shards handed back", extra={"shards": len(self._leases)})
@@ -114,12 +116,18 @@ class Drain:
         )
 
     def _commit(self) -> None:
-        for job in results.commit(self._database, self._outcomes):
+        while self._outcomes:
+            sizes = list(accumulate(outcome.size for outcome in self._outcomes))
+            self._commit_first(max(bisect_right(sizes, COMMIT_BYTES), 1))
+
+    def _commit_first(self, count: int) -> None:
+        committed = self._outcomes[:count]
+        for job in results.commit(self._database, committed):
             if not job.synchronous:
                 log.info(
                     "job completed", extra={"job": job.id, "completed": job.completed, "failed": job.failed}
                 )
-        committed, self._outcomes, self._committed_at = self._outcomes, [], time.monotonic()
+        self._outcomes, self._committed_at = self._outcomes[count:], time.monotonic()
         for outcome in committed:
             if outcome.lease in self._leases:
                 self._leases[outcome.lease] -= 1

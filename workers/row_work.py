@@ -9,6 +9,7 @@ from typing import Any, Self
 from ..engine.requests import Request, Result
 from ..protocol import results, strict_json
 from ..protocol.errors import RequestError
+from ..protocol.limits import past_limit
 from ..protocol.lines import Row
 from ..protocol.rows import ParsedRow, parse_row
 from ..settings import Settings
@@ -83,7 +84,17 @@ def begin(
     return RowWork(lease, parsed, prepared, candidates)
 
 
-def finish(translator: Translator, work: RowWork) -> Outcome:
+def finish(settings: Settings, translator: Translator, work: RowWork) -> Outcome:
+    outcome, limit = _answer(translator, work), settings.max_result_bytes
+    if outcome.size <= limit:
+        return outcome
+    message = past_limit(
+        "the result has too many bytes, so ask for less in one row", "max_result_bytes", limit
+    )
+    return refuse(work.lease, work.parsed, RequestError(message, code="result_too_large"))
+
+
+def _answer(translator: Translator, work: RowWork) -> Outcome:
     job, parsed = work.lease.job, work.parsed
     try:
         reply = translator.reply(work.prepared, [result for result in work.results.values() if result])

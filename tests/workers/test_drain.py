@@ -12,7 +12,7 @@ import pytest
 from batchyard.engine.model_info import EngineOptions
 from batchyard.protocol.errors import RequestError
 from batchyard.settings import Settings
-from batchyard.store import tables, workers
+from batchyard.store import results, tables, workers
 from batchyard.store.workers import WorkerStats
 from batchyard.workers.batch import Batch
 from batchyard.workers.calls import Calls
@@ -48,8 +48,8 @@ def serving(yard, worker=WRITER, stand_in=None, **changes):
 
 
 def bodies(yard, job):
-    results = [result for result in yard.records(tables.results) if result.job == job.number]
-    return [json.loads(result.line)["response"]["body"] for result in results]
+    own = [result for result in yard.records(tables.results) if result.job == job.number]
+    return [json.loads(result.line)["response"]["body"] for result in own]
 
 
 def texts(body):
@@ -83,6 +83,23 @@ def test_bad_rows_and_one_that_hangs_the_engine_fail_alone(yard):
     codes = [body.get("error", {}).get("code") for body in bodies(yard, job)]
     assert codes == [None, "invalid_row", "context_length_exceeded", "engine_crashed"]
     assert batch.engine_restarts == 3  # with its neighbour, then twice alone
+
+
+def test_a_result_too_large_to_store_fails_alone_and_large_ones_are_committed_apart(yard, monkeypatch):
+    monkeypatch.setattr("batchyard.workers.drain.COMMIT_BYTES", 2500)
+    commit, sizes = results.commit, []
+
+    def measured(database, outcomes):
+        sizes.append(sum(outcome.size for outcome in outcomes))
+        return commit(database, outcomes)
+
+    monkeypatch.setattr(results, "commit", measured)
+    job = yard.submit([{"body": {"prompt": ["fine"] * count}} for count in (1, 40, *[1] * 10)])
+    with serving(yard, stand_in=StandIn(capacity=64), max_result_bytes=2000) as (drain, _):
+        drain()
+    assert (yard.job(job).completed, yard.job(job).failed) == (11, 1)
+    assert "BATCHYARD_MAX_RESULT_BYTES" in bodies(yard, job)[1]["error"]["message"]
+    assert max(sizes) <= 2500 < sum(sizes)
 
 
 def test_best_of_n_outlives_its_first_worker_and_picks_what_two_separate_jobs_pick(yard):
