@@ -1,5 +1,6 @@
 """Choices that follow from the machine: device, number type and threads."""
 
+import ctypes
 import math
 import os
 from pathlib import Path
@@ -41,3 +42,9 @@ def default_dtype(stored: torch.dtype | None, device: torch.device) -> Dtype:
     if stored == torch.bfloat16 and bfloat16:
         return "bfloat16"
     return "float16" if stored == torch.float16 and device.type == "cuda" else "float32"
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what held the weights before they were packed: 460 MB for a model of 540 MB."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

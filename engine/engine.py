@@ -8,6 +8,7 @@ import torch
 
 from .admission import refusal
 from .backends import build_backend
+from .devices import release_freed_memory
 from .kernels import choose_kernels
 from .kernels.interface import Kernels
 from .loading import Loaded, load
@@ -34,6 +35,7 @@ class Engine:
         self._sampler = Sampler(kernels, self.tokenizer, loaded.info, loaded.rules)
         with torch.inference_mode():
             self._backend, self.info = build_backend(loaded, options, kernels, self._sampler)
+        release_freed_memory()
         self._by_key: dict[int, Pending] = {}
         self._by_request: dict[Request, Pending] = {}
         self._finished: dict[int, Result] = {}
