@@ -2,6 +2,7 @@
 
 import bisect
 import functools
+import gc
 from collections.abc import Callable
 
 import torch
@@ -49,6 +50,7 @@ class Graphs:
 
     def capture(self) -> None:
         """Without this the same steps run uncaptured. The buffers hold only padding, so nothing is stored."""
+        gc.collect()  # an earlier engine's graphs must not be freed during a capture
         pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
