@@ -1,5 +1,6 @@
 """The engine in a process of its own, where it has the interpreter to itself and a crash harms no lease."""
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -162,6 +163,8 @@ def _main(connection: Connection, settings: Settings, options: EngineOptions, lo
         pipe.send(ModelError(str(error)))
         pipe.close()
         return
+    gc.collect()
+    gc.freeze()  # or each full collection would stall the device while it walks torch and transformers
     pipe.send(_Report(engine.stats(), loaded=Loaded(engine.info, engine.tokenizer_files())))
     _serve(engine, pipe)
 
