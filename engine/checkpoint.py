@@ -9,7 +9,7 @@ from .model_info import EngineOptions, Kind, ModelError
 log = logging.getLogger(__name__)
 
 _SAMPLING_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_NOT_APPLIED = {  # each with the value that does nothing
+_NOT_APPLIED: dict[str, object] = {  # each with the value that does nothing
     "num_beams": 1,
     "penalty_alpha": 0,
     "guidance_scale": 1,
