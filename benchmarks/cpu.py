@@ -55,8 +55,9 @@ def vllm_environment(python: Path) -> dict[str, str]:
 def run_trial(name: str, scratch: Path, vllm: Path | None) -> Trial:
     python, extra = (vllm, vllm_environment(vllm)) if name == "vllm" and vllm else (sys.executable, {})
     script, log, peak = Path(__file__).with_name("contenders.py"), scratch / "log", 0
+    (saved := scratch / "report.json").unlink(missing_ok=True)
     with log.open("wb") as sink:
-        command = [python, script, name, scratch / "workload.json", scratch / "report.json"]
+        command = [python, script, name, scratch / "workload.json", saved]
         process = psutil.Popen(command, env=os.environ | extra, stdout=sink, stderr=sink)
         while process.poll() is None:
             with suppress(psutil.Error):
@@ -64,9 +65,9 @@ def run_trial(name: str, scratch: Path, vllm: Path | None) -> Trial:
                     peak, sum(one.memory_info().rss for one in [process, *process.children(recursive=True)])
                 )
             time.sleep(0.5)
-    if process.returncode:
+    if not saved.exists():  # not the exit code: vLLM sometimes aborts while it shuts down
         sys.exit(f"{name} failed:\n{log.read_text(errors='replace')[-4000:]}")
-    return Trial(**json.loads((scratch / "report.json").read_bytes()), peak_bytes=peak)
+    return Trial(**json.loads(saved.read_bytes()), peak_bytes=peak)
 
 
 def agreement(work: Workload, ours: list[Any], theirs: list[Any]) -> str:
