@@ -13,7 +13,8 @@ from transformers import AutoTokenizer
 model = sys.argv[1]
 engine = Engine.load(EngineOptions(model))
 tokenizer = AutoTokenizer.from_pretrained(model)
-sampling = Sampling(max_tokens=24, temperature=0, stop_token_ids=frozenset(engine.info.stop_token_ids))
+stops = frozenset(engine.info.stop_token_ids)
+sampling = Sampling(max_tokens=24, temperature=0, stop_token_ids=stops, model_rules=True)
 
 questions = ["What is the capital of France?", "Name a river."]
 conversations = [[{"role": "user", "content": question}] for question in questions]
