@@ -10,12 +10,12 @@ from fastapi.middleware import Middleware
 from ..protocol.errors import ErrorEnvelope
 from ..settings import Settings
 from ..store.database import Database
-from ..workers.calls import Calls
-from ..workers.intake import Intake
 from . import dashboard, files, fleet, inference, jobs, metrics, results, webhooks
 from .body_limits import BodyLimits
+from .calls import Calls
 from .dependencies import Service
 from .guard import Guard, is_public
+from .intake import Intake
 from .replies import JsonReply, handle_errors
 
 ERROR_REPLY = {

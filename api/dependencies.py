@@ -11,8 +11,8 @@ from ..protocol.errors import RequestError
 from ..protocol.limits import past_limit
 from ..settings import Settings
 from ..store.database import Database
-from ..workers.calls import Calls
-from ..workers.intake import Intake
+from .calls import Calls
+from .intake import Intake
 
 
 @dataclass(frozen=True, slots=True)

@@ -22,8 +22,8 @@ from ..protocol.files import (
 )
 from ..protocol.ids import created_at
 from ..protocol.pages import Page
-from ..protocol.results import as_answered
-from ..protocol.rows import parse_row
+from ..rows.parsing import parse_row
+from ..rows.results import as_answered
 from ..store import files, jobs, outputs, uploads
 from ..store.outputs import Fate
 from .body_limits import too_large

@@ -17,7 +17,7 @@ from ..protocol.states import Status
 from ..store import models, reports
 from ..store.database import Database
 from ..store.jobs import Job
-from ..workers.translation.sampling import effective_defaults
+from ..translation.sampling import effective_defaults
 
 
 def describe(database: Database, job: Job) -> JobObject:

@@ -12,11 +12,11 @@ from ..formats.writing import table_chunks
 from ..protocol.errors import RequestError
 from ..protocol.jobs import ResultPage
 from ..protocol.limits import Limits
-from ..protocol.pairs import preference_pairs
-from ..protocol.results import result_id, unfinished_line
-from ..protocol.rows import parse_row
 from ..protocol.states import Status
 from ..protocol.strict_json import dumps
+from ..rows.parsing import parse_row
+from ..rows.results import result_id, unfinished_line
+from ..stages.pairs import preference_pairs
 from ..store import outputs
 from ..store.database import Database
 from ..store.jobs import Job

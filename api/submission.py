@@ -7,19 +7,19 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from ..coordinator.addresses import check_url
 from ..formats.errors import FileError, line_too_long
 from ..formats.reading import read_rows
 from ..protocol import strict_json
 from ..protocol.bodies import ENDPOINT_KINDS, Endpoint, check_params
 from ..protocol.errors import RequestError
-from ..protocol.jobs import BatchRequest, JobRequest, Submission, window_seconds
+from ..protocol.jobs import FILE_OPTIONS, BatchRequest, JobKind, JobRequest, Submission, window_seconds
 from ..protocol.limits import past_limit
-from ..protocol.row_values import read_object
-from ..protocol.spec import ENDPOINTS, FILE_OPTIONS, JobKind, JobSpec, format_of
-from ..protocol.templates import check_template
+from ..rows.spec import ENDPOINTS, JobSpec, format_of
+from ..rows.templates import check_template
+from ..rows.values import read_object
 from ..store import files, jobs, models
 from ..store.jobs import Job, NewJob
-from ..workers.addresses import check_url
 from .dependencies import Service
 
 ROWS_SEARCHED_FOR_MODEL = 1000

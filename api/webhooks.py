@@ -6,6 +6,8 @@ from typing import get_args
 from fastapi import APIRouter
 from starlette.concurrency import run_in_threadpool
 
+from ..coordinator.addresses import check_url
+from ..coordinator.webhooks import send
 from ..protocol.errors import RequestError
 from ..protocol.ids import new_id
 from ..protocol.pages import Page, WholeList
@@ -23,8 +25,6 @@ from ..protocol.webhooks import (
     WebhookSecret,
 )
 from ..store import deliveries, endpoints
-from ..workers.addresses import check_url
-from ..workers.webhooks import send
 from .dependencies import After, Config, Db, Limit, Owner
 
 router = APIRouter(prefix="/v1", tags=["webhooks"])

@@ -8,10 +8,11 @@ from typing import Any
 from ..formats.errors import FileError
 from ..formats.reading import OpenFile, open_file
 from ..formats.streams import BLOCK_BYTES
-from ..protocol.lines import Row
-from ..protocol.rows import parse_row
-from ..protocol.spec import ENDPOINTS, FILE_OPTIONS, FileOptions, JobSpec, format_of
+from ..protocol.jobs import FILE_OPTIONS
 from ..protocol.warnings import Warnings
+from ..rows.lines import Row
+from ..rows.parsing import parse_row
+from ..rows.spec import ENDPOINTS, FileOptions, JobSpec, format_of
 from ..settings import Settings
 from .output import Output
 from .terminal import CommandError

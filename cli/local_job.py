@@ -85,7 +85,7 @@ def _register_without_weights(database: Database, models: dict[str, EngineOption
         claim_device,  # these load torch, which any other run leaves to the engine
     )
     from ..engine.loading.loader import describe
-    from ..engine.tokenizer import saved_files
+    from ..engine.loading.tokenizer_files import saved_files
 
     for name, options in models.items():
         found = describe(resuming(database, name, options), claim_device(options.device))

@@ -74,14 +74,14 @@ def url_of(listener: socket.socket) -> str:
 
 def api(settings: Settings, listener: socket.socket) -> None:
     from ..api.server import serve
-    from ..workers import logs
+    from ..processes import logs
 
     logs.configure(settings)
     serve(settings, listener)
 
 
 def coordinator(settings: Settings) -> None:
-    from ..workers.coordinator import run_coordinator
+    from ..coordinator.sweep import run_coordinator
 
     run_coordinator(settings)
 

@@ -11,7 +11,7 @@ from ..engine.requests import Request
 from ..engine.verify import Report, Row, Translate
 from ..protocol.bodies import Endpoint
 from ..protocol.errors import RequestError
-from ..workers.translation import Translator
+from ..translation import Translator
 from .terminal import CommandError
 
 

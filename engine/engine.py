@@ -12,12 +12,12 @@ from .kernels import choose_kernels
 from .kernels.interface import Kernels
 from .loading.devices import release_freed_memory
 from .loading.loader import Loaded, load
+from .loading.tokenizer_files import saved_files
 from .model_info import EngineOptions, ModelError
 from .networks.steps import Obstacle
 from .requests import Failed, Request, Result, Stats
 from .scheduling.admission import refusal
 from .scheduling.sequences import Pending
-from .tokenizer import saved_files
 
 log = logging.getLogger(__name__)
 

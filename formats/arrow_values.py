@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from ..protocol.row_values import Storage, with_finite_numbers
+from ..rows.values import Storage, with_finite_numbers
 
 _EXTENSIONS: dict[str, Storage] = {"arrow.json": "json", "arrow.uuid": "uuid", "arrow.bool8": "bool"}
 

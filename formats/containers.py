@@ -3,7 +3,7 @@
 import codecs
 import re
 
-from ..protocol.spec import FileFormat
+from ..rows.spec import FileFormat
 from .errors import FileError
 
 _READ: dict[bytes, FileFormat] = {

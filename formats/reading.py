@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 
 from ..protocol.limits import Limits
-from ..protocol.lines import Row
-from ..protocol.spec import WITH_HEADER, FileFormat, FileOptions, JobSpec
 from ..protocol.warnings import Warnings
+from ..rows.lines import Row
+from ..rows.spec import WITH_HEADER, FileFormat, FileOptions, JobSpec
 from .containers import container_of
 from .csv_input import read_csv
 from .errors import FileError, line_too_long, too_many_rows

@@ -9,9 +9,9 @@ from io import BufferedReader
 from typing import IO
 
 from ..protocol.limits import Limits
-from ..protocol.row_values import Storage
-from ..protocol.spec import FileOptions
 from ..protocol.warnings import Remark, Warnings
+from ..rows.spec import FileOptions
+from ..rows.values import Storage
 from .streams import BLOCK_BYTES, Chunks
 
 Lines = Iterator[tuple[int, bytes]]  # each row's place in the file, and its JSON

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..protocol.answers import answers_in
 from ..protocol.errors import RequestError
-from ..protocol.spec import JobSpec
 from ..protocol.strict_json import load_own
+from ..rows.answers import answers_in
+from ..rows.spec import JobSpec
 from .shapes import Shape, merge
 
 MAX_COLUMNS = 2000

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 from pydantic import BaseModel
@@ -22,6 +23,16 @@ class ErrorDetail(BaseModel):
 
 class ErrorEnvelope(BaseModel):
     error: ErrorDetail
+
+
+@dataclass(frozen=True, slots=True)
+class LineError:
+    """An entry of a job's `errors`."""
+
+    code: str | None
+    message: str
+    line: int | None = None
+    param: str | None = None
 
 
 class RequestError(Exception):

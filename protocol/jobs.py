@@ -6,16 +6,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from .bodies import Endpoint
+from .bodies import Endpoint, full_path
 from .bodies.fields import Fields
+from .errors import LineError
 from .files import MAX_LIFETIME_SECONDS, ExpiresAfter
 from .pages import Page, Reply, Resource
-from .rows import full_path
-from .spec import FILE_OPTIONS, JobKind
 from .states import Status
-from .validation import LineError
 from .warnings import JobWarning
 
+JobKind = Literal["generation", "embedding", "reward", "best_of_n"]
+
+FILE_OPTIONS = ("column_names", "skip_lines", "sheet")
 MAX_PRIORITY = 1_000_000
 MAX_SKIPPED_LINES = 1_000_000
 _WINDOW = "^([0-9]{1,9})([smhd])$"

@@ -7,12 +7,11 @@ from typing import Any, Self
 
 from sqlalchemy import ColumnElement, Connection, Row, func, select, update
 
-from ..protocol.errors import RequestError
+from ..protocol.errors import LineError, RequestError
 from ..protocol.ids import new_id
-from ..protocol.spec import JobSpec
 from ..protocol.states import UNFINISHED, Status
-from ..protocol.validation import LineError
 from ..protocol.warnings import JobWarning
+from ..rows.spec import JobSpec
 from . import deliveries, files, models, tables
 from .columns import NOW
 from .database import Database, insert_new

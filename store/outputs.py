@@ -11,8 +11,8 @@ from typing import Any
 from sqlalchemy import ColumnElement, func, select
 
 from ..protocol.errors import RequestError
-from ..protocol.lines import Row
-from ..protocol.results import result_id
+from ..rows.lines import Row
+from ..rows.results import result_id
 from . import bulk, jobs
 from .database import Database
 from .jobs import Job

@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass
 
 from sqlalchemy import Connection, exists, select, update
 
-from ..protocol.lines import Row
-from ..protocol.spec import JobSpec
+from ..protocol.errors import LineError
 from ..protocol.states import UNPLANNED, Status
-from ..protocol.validation import LineError
 from ..protocol.warnings import JobWarning
+from ..rows.lines import Row
+from ..rows.spec import JobSpec
 from . import jobs, rows, shards, tables
 from .columns import NOW
 from .database import Database

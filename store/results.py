@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, bindparam, delete, select, update
 
-from ..protocol.results import Result
 from ..protocol.states import Status
 from ..protocol.warnings import Remark, Warnings
+from ..rows.results import Result
 from . import bulk, jobs, shards, tables
 from .database import Database
 from .jobs import Job

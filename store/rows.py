@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from sqlalchemy import Connection, exists, insert, literal, select
 
-from ..protocol.lines import Row
+from ..rows.lines import Row
 from . import bulk
 from .database import Database
 from .jobs import Job

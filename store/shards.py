@@ -23,7 +23,7 @@ from sqlalchemy import (
     update,
 )
 
-from ..protocol.lines import Row
+from ..rows.lines import Row
 from . import bulk, rows
 from .columns import NOW
 from .database import Database

@@ -10,14 +10,14 @@ from collections.abc import Callable, Collection
 from ..engine.model_info import ModelError
 from ..engine.requests import Request
 from ..protocol.errors import RequestError
-from ..protocol.lines import Row
+from ..rows.lines import Row
 from ..settings import Settings
 from ..store.results import Outcome
 from ..store.shards import Lease
+from ..translation import Translator
 from . import row_work
 from .engine_process import EngineLost, EngineProcess
 from .row_work import RowWork
-from .translation import Translator
 
 log = logging.getLogger(__name__)
 

@@ -7,15 +7,15 @@ from bisect import bisect_right
 from collections.abc import Collection
 from itertools import accumulate
 
+from ..processes import logs
+from ..processes.tickets import Tickets, model_queue
 from ..settings import MIB, Settings
 from ..store import results, shards
 from ..store.database import UNAVAILABLE, Database
 from ..store.results import Outcome
 from ..store.shards import Lease
 from ..store.workers import Worker
-from . import logs
 from .batch import Batch
-from .tickets import Tickets, model_queue
 
 log = logging.getLogger(__name__)
 

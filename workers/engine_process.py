@@ -15,8 +15,8 @@ from typing import Any, NoReturn, Protocol
 
 from ..engine.model_info import EngineOptions, ModelError, ModelInfo
 from ..engine.requests import Request, Result, Stats
+from ..processes import logs
 from ..settings import Settings
-from . import logs
 
 REPORT_SECONDS = 0.25  # a working engine is heard from this often, or after each step if they take longer
 

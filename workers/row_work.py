@@ -7,16 +7,18 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from ..engine.requests import Request, Result
-from ..protocol import results, strict_json
+from ..processes import logs
+from ..protocol import strict_json
 from ..protocol.errors import RequestError
 from ..protocol.limits import past_limit
-from ..protocol.lines import Row
-from ..protocol.rows import ParsedRow, parse_row
+from ..rows import results
+from ..rows.lines import Row
+from ..rows.parsing import ParsedRow, parse_row
 from ..settings import Settings
+from ..stages import best_of_n
 from ..store.results import Outcome, Tokens
 from ..store.shards import Lease
-from . import logs
-from .translation import Prepared, Translator, best_of_n
+from ..translation import Prepared, Translator
 
 log = logging.getLogger(__name__)
 

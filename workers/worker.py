@@ -9,18 +9,18 @@ from dataclasses import asdict
 from functools import partial
 
 from ..engine.model_info import EngineOptions, ModelError
+from ..processes import logs
+from ..processes.stopping import stop_on_signal
+from ..processes.tickets import Tickets, consume, model_queue
 from ..protocol.ids import new_id
 from ..settings import Settings
 from ..store import models, schema, workers
 from ..store.database import UNAVAILABLE, Database
 from ..store.workers import Worker, WorkerStats
-from . import logs
+from ..translation import Translator
 from .batch import Batch
 from .drain import Drain
 from .engine_process import EngineLost, EngineProcess, Loader, load_engine
-from .stopping import stop_on_signal
-from .tickets import Tickets, consume, model_queue
-from .translation import Translator
 
 log = logging.getLogger(__name__)
 

@@ -8,14 +8,14 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from ...engine.model_info import ModelError
-from ...engine.tokenizer import TextError, Tokenizer
 from ...protocol.bodies.adapters import DetokenizeBody, Text, TokenizeBody, TokenizerInfo, Tokens
 from ...protocol.bodies.generation import ChatBody
 from ...protocol.errors import RequestError
 from ...store import models
 from ...store.database import Database
-from ...workers.translation import conversations, prompts
-from ...workers.translation.records import ServedModel
+from ...translation import conversations, prompts
+from ...translation.records import ServedModel
+from ...translation.tokenizer import TextError, Tokenizer
 from ..dependencies import Caller, Config, Db, Parts, Service
 from ..replies import JsonReply
 from .choosing import choose_model

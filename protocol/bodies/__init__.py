@@ -72,3 +72,8 @@ def with_params(body: Mapping[str, Any], params: Mapping[str, Any]) -> dict[str,
     own = {name: value for name, value in body.items() if value is not None}
     left_out = {"seed"} if _LENGTH_SYNONYMS.isdisjoint(own) else {"seed", *_LENGTH_SYNONYMS}
     return {name: value for name, value in params.items() if name not in left_out} | own
+
+
+def full_path(url: str) -> str:
+    """Azure's batch files leave out the `/v1`."""
+    return "/v1/" + url.strip("/").removeprefix("v1/")

@@ -11,8 +11,8 @@ from contextlib import contextmanager, nullcontext
 
 import httpx2
 import pytest
+from batchyard.processes.tickets import PLAN_QUEUE, celery_app, model_queue
 from batchyard.store import tables
-from batchyard.workers.tickets import PLAN_QUEUE, celery_app, model_queue
 from sqlalchemy import exists, select, text
 from support.receiver import Receiver
 from support.servers import Postgres, Redis, wait_for

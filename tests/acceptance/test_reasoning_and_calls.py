@@ -5,9 +5,9 @@ import json
 import pytest
 import torch
 from batchyard.engine.engine import Engine
+from batchyard.engine.loading.tokenizer_files import saved_files
 from batchyard.engine.model_info import EngineOptions
-from batchyard.engine.tokenizer import saved_files
-from batchyard.workers.translation import Translator
+from batchyard.translation import Translator
 from support.answers import serving, user
 from support.models import EOS, tiny_model
 from support.reply_families import ARGUMENTS, FAMILIES, TIDE

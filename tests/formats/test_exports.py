@@ -6,11 +6,11 @@ import struct
 import pyarrow as pa
 import pytest
 from batchyard.formats import parquet_output
-from batchyard.protocol.lines import Row
-from batchyard.protocol.pairs import preference_pairs
-from batchyard.protocol.results import succeeded
-from batchyard.protocol.rows import parse_row
-from batchyard.protocol.spec import JobSpec
+from batchyard.rows.lines import Row
+from batchyard.rows.parsing import parse_row
+from batchyard.rows.results import succeeded
+from batchyard.rows.spec import JobSpec
+from batchyard.stages.pairs import preference_pairs
 from support.files import LIMITS, as_csv, as_parquet, chat, table
 
 

@@ -17,9 +17,9 @@ import pytest
 from batchyard.formats.errors import FileError
 from batchyard.formats.reading import read_rows
 from batchyard.formats.streams import zstd
-from batchyard.protocol.results import refused, succeeded
-from batchyard.protocol.rows import parse_row
-from batchyard.protocol.spec import ENDPOINTS, JobSpec, format_of
+from batchyard.rows.parsing import parse_row
+from batchyard.rows.results import refused, succeeded
+from batchyard.rows.spec import ENDPOINTS, JobSpec, format_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.files import LIMITS, quick, read, values

@@ -1,9 +1,9 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from batchyard.coordinator.planning import plan_next
 from batchyard.protocol.errors import RequestError
 from batchyard.store import jobs, retention, tables
-from batchyard.workers.planning import plan_next
 from support.yard import OWNER, Yard, indices
 
 JOB_TABLES = (tables.jobs, tables.rows, tables.results, tables.files, tables.deliveries, tables.shards)

@@ -4,7 +4,7 @@ from contextlib import closing, suppress
 
 import pytest
 from batchyard.protocol.errors import RequestError
-from batchyard.protocol.results import Result
+from batchyard.rows.results import Result
 from batchyard.settings import Settings
 from batchyard.store import jobs, results, rows, shards, tables
 from batchyard.store.database import Database

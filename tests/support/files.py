@@ -10,11 +10,11 @@ from batchyard.formats.csv_output import csv_chunks
 from batchyard.formats.parquet_output import parquet_chunks
 from batchyard.formats.reading import open_file, read_rows
 from batchyard.formats.tables import table_of_results
-from batchyard.protocol.lines import Row
-from batchyard.protocol.results import refused, succeeded
-from batchyard.protocol.rows import parse_row
-from batchyard.protocol.spec import ENDPOINTS, FileOptions, JobSpec, format_of
 from batchyard.protocol.warnings import Warnings
+from batchyard.rows.lines import Row
+from batchyard.rows.parsing import parse_row
+from batchyard.rows.results import refused, succeeded
+from batchyard.rows.spec import ENDPOINTS, FileOptions, JobSpec, format_of
 from batchyard.settings import Settings
 from hypothesis import settings
 

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import openai
 from batchyard.api.app import create_app
+from batchyard.coordinator.planning import plan_next
 from batchyard.store import models, results, schema, shards
 from batchyard.store.database import Database
 from batchyard.store.workers import Worker
-from batchyard.workers.planning import plan_next
 from fastapi.testclient import TestClient
 from support.stand_in import StandIn, tokenizer_files
 from support.yard import work_on

@@ -3,10 +3,10 @@
 import functools
 
 import numpy as np
+from batchyard.engine.loading.tokenizer_files import saved_files
 from batchyard.engine.model_info import ModelInfo
 from batchyard.engine.requests import Choice, Generated
-from batchyard.engine.tokenizer import saved_files
-from batchyard.workers.translation import Translator
+from batchyard.translation import Translator
 
 from .models import CHAT_TEMPLATE, END, EOS, tiny_model
 

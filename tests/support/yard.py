@@ -4,16 +4,16 @@ import functools
 import json
 from dataclasses import replace
 
-from batchyard.protocol.results import Result
-from batchyard.protocol.spec import JobSpec
+from batchyard.api.intake import Intake
+from batchyard.coordinator.planning import plan_next
+from batchyard.rows.results import Result
+from batchyard.rows.spec import JobSpec
 from batchyard.store import jobs, models, results, shards, tables
 from batchyard.store.jobs import NewJob
 from batchyard.store.results import Outcome, Tokens
 from batchyard.store.workers import Worker
+from batchyard.translation import Translator
 from batchyard.workers import row_work
-from batchyard.workers.intake import Intake
-from batchyard.workers.planning import plan_next
-from batchyard.workers.translation import Translator
 from sqlalchemy import func, select, update
 from support.stand_in import StandIn, tokenizer_files
 

@@ -9,17 +9,17 @@ from dataclasses import replace
 from functools import partial
 
 import pytest
+from batchyard.api.calls import Calls
 from batchyard.engine.model_info import EngineOptions
+from batchyard.processes.tickets import Tickets
 from batchyard.protocol.errors import RequestError
 from batchyard.settings import Settings
 from batchyard.store import results, tables, workers
 from batchyard.store.workers import WorkerStats
+from batchyard.translation import Translator
 from batchyard.workers.batch import Batch
-from batchyard.workers.calls import Calls
 from batchyard.workers.drain import Drain
 from batchyard.workers.engine_process import EngineProcess
-from batchyard.workers.tickets import Tickets
-from batchyard.workers.translation import Translator
 from sqlalchemy import event
 from support.servers import wait_for
 from support.stand_in import StandIn, tokenizer_files

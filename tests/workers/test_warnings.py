@@ -6,10 +6,10 @@ import random
 from dataclasses import replace
 
 import pytest
+from batchyard.coordinator import planning
 from batchyard.protocol.files import FileFields
 from batchyard.protocol.warnings import Remark, Warnings
 from batchyard.store import files, jobs, plans, results
-from batchyard.workers import planning
 from sqlalchemy.exc import OperationalError
 from support.yard import JUDGE, OWNER, SPEC
 

@@ -1,0 +1,104 @@
+"""Makes a request body of a data set's row. `layouts/table.py` says which columns mean what."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..protocol.bodies import Endpoint
+from ..protocol.bodies.pooling import SCORE_NAMES
+from ..protocol.warnings import Remark
+from .layouts import prompts, table, turns
+from .layouts.cells import Cells, ambiguous
+from .layouts.context import before_answer, in_context
+from .layouts.prompts import Prompt
+from .layouts.rewards import reward_body
+from .layouts.turns import as_messages, is_conversation
+from .layouts.unused import remark_on_unused
+from .spec import JobSpec
+from .templates import column, list_columns
+
+
+def bare_request(
+    columns: Mapping[str, Any], spec: JobSpec, max_length: int, remarks: list[Remark]
+) -> tuple[Endpoint, dict[str, Any]]:
+    cells, endpoint = Cells(columns, remarks), spec.endpoint
+    if endpoint in ("/v1/rerank", "/v1/score"):
+        return endpoint, _ranking_body(cells, spec, max_length)
+    prompt = prompts.find_prompt(cells, spec, max_length)
+    if endpoint == "/v1/rewards":
+        body = reward_body(cells, prompt, spec)
+    elif endpoint == "/v1/embeddings":
+        body = _embedding_body(cells, prompt or prompts.blank_prompt(cells))
+    else:
+        endpoint, body = _generation_request(cells, prompt, spec)
+    remark_on_unused(cells, spec, body)
+    return endpoint, body
+
+
+def _generation_request(cells: Cells, found: Prompt | None, spec: JobSpec) -> tuple[Endpoint, dict[str, Any]]:
+    raw = spec.endpoint == "/v1/completions"
+    prompt = found or prompts.implied_prompt(cells, as_text=raw)
+    value = before_answer(cells, prompt, spec)
+    # A conversation for a model with no chat template goes to chat all the same: that error names the remedy.
+    if raw and (spec.endpoint_fixed or not is_conversation(value)):
+        return spec.endpoint, {"prompt": _plain_text(cells, prompt, value)}
+    value, fields = in_context(cells, prompt, value)
+    if spec.system is not None and not cells.used.isdisjoint(table.SYSTEM_COLUMNS) and not prompt.named:
+        cells.remark(
+            "own_system", "the row has a system column, which is used in place of the job's `system`"
+        )
+    if spec.endpoint == "/v1/responses":
+        fields |= {name: _flat_tools(fields[name]) for name in fields.keys() & {"tools", "tool_choice"}}
+        return spec.endpoint, {"input": value, **fields}
+    return "/v1/chat/completions", {"messages": as_messages(value), **fields}
+
+
+def _plain_text(cells: Cells, prompt: Prompt, value: Any) -> Any:
+    """A raw prompt has no place for what belongs to a conversation, unless it is rendered and shows it."""
+    if not isinstance(value, str):
+        return value
+    whole, fields = in_context(cells, prompt, value)
+    if fields or not all(text.strip() in value for text in turns.texts_in(whole)):
+        names = cells.quoted(*(name for name in table.CONTEXT_COLUMNS if name in cells.used))
+        raise ambiguous(
+            f"the row is sent as raw text, which has no place for {names}; put the prompt together with "
+            "`template`, or send one column alone with `input_column` (--input-column)",
+            "template",
+        )
+    return value
+
+
+def _flat_tools(value: Any) -> Any:
+    """/v1/responses has a function's fields beside its type."""
+    match value:
+        case list(tools):
+            return [_flat_tools(tool) for tool in tools]
+        case {"function": dict(function)}:
+            return {"type": "function", **function}
+    return value
+
+
+def _embedding_body(cells: Cells, prompt: Prompt) -> dict[str, Any]:
+    match prompt.value:
+        case [{"role": "user", "content": str(text)}]:
+            return {"input": text}
+        case value if is_conversation(value):
+            raise ambiguous(
+                f"the input is a conversation, but a vector is made of one text; the row has "
+                f"{list_columns(cells.columns)}. Name a text with `input_column` (--input-column), or make "
+                "one with `template`",
+                "input_column",
+            )
+    return {"input": prompt.value}
+
+
+def _ranking_body(cells: Cells, spec: JobSpec, max_length: int) -> dict[str, Any]:
+    known = (("query", "documents"), *(SCORE_NAMES if spec.endpoint == "/v1/score" else ()))
+    first, second = next((pair for pair in known if all(name in cells for name in pair)), known[0])
+
+    def cell(name: str) -> Any:
+        return cells.decoded(name, column(cells.columns, cells.names.get(name, name), spec.endpoint))
+
+    is_named = spec.template is not None or spec.input_column is not None
+    named = prompts.find_prompt(cells, spec, max_length) if is_named else None
+    query = named.value if named else cell(first)
+    return {"query" if spec.endpoint == "/v1/rerank" else "queries": query, "documents": cell(second)}

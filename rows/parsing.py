@@ -1,0 +1,158 @@
+"""Turns one stored row into the request that it stands for, or into that row's error."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..protocol import strict_json
+from ..protocol.bodies import Endpoint, full_path, with_params
+from ..protocol.bodies.pooling import SCORE_NAMES
+from ..protocol.errors import RequestError
+from ..protocol.limits import Limits
+from ..protocol.warnings import Remark
+from .bare import bare_request
+from .layouts.turns import as_messages, ends_with_answer
+from .lines import Row
+from .spec import ENDPOINTS, WITH_HEADER, JobSpec
+from .templates import columns_in
+from .values import MeantValues, check_finite, read_object
+
+ENVELOPE_KEYS = frozenset({"custom_id", "method", "url", "body"})
+
+
+@dataclass(slots=True)  # made twice for every row, and freezing would triple the cost of that
+class ParsedRow:
+    index: int
+    line: int
+    custom_id: str | int | None
+    columns: bytes  # an ASCII JSON object: a whole bare row, or an envelope's extra keys
+    endpoint: Endpoint
+    body: dict[str, Any]  # empty if there is an error
+    error: RequestError | None = None
+    remarks: Sequence[Remark] = ()  # the planner counts them, so a worker does not
+
+
+def parse_row(row: Row, spec: JobSpec, limits: Limits) -> ParsedRow:
+    """Never raises: a bad row keeps its `custom_id` and columns, as far as they could be read."""
+    custom_id, columns = None, b"{}"
+    remarks: list[Remark] = []
+    try:
+        fields, stored = read_object(row, spec.column_storage, limits)
+        custom_id = _custom_id(fields)
+        if _is_envelope(fields, spec):
+            if not fields.keys() <= ENVELOPE_KEYS:
+                extra = strict_json.load_own(stored).items()
+                columns = strict_json.dumps({key: value for key, value in extra if key not in ENVELOPE_KEYS})
+            endpoint, body = _envelope_request(fields, spec, remarks)
+        else:
+            columns = strict_json.as_ascii(stored)
+            endpoint, body = bare_request(fields, spec, limits.max_line_bytes, remarks)
+            if spec.system and (named := [name for name in columns_in(spec.system) if name in fields]):
+                message = (
+                    f"`system` is sent as it is, so {{{named[0]}}} is not filled in; `template` would be"
+                )
+                remarks.append(Remark("literal_system", message))
+        if isinstance(fields, MeantValues):
+            check_finite(body)
+        body = with_params(body, spec.params) | {"model": spec.model}
+        if spec.system is not None:
+            body = _with_system(endpoint, body, spec.system)
+    except RequestError as error:
+        return ParsedRow(row.index, row.line, custom_id, columns, spec.endpoint, {}, _explained(error, spec))
+    return ParsedRow(row.index, row.line, custom_id, columns, endpoint, body, None, remarks)
+
+
+def _explained(error: RequestError, spec: JobSpec) -> RequestError:
+    """A table seems to lack every column when a title or a row was taken for its header."""
+    if error.code != "missing_column" or spec.file_format not in WITH_HEADER or spec.column_names:
+        return error
+    remedy = (
+        "If the file has no header, set `column_names` (--column-names); "
+        "if it starts with a title, `skip_lines` (--skip-lines)"
+    )
+    return RequestError(f"{error.message}. {remedy}", code=error.code, param=error.param)
+
+
+def _custom_id(fields: Mapping[str, Any]) -> str | int | None:
+    custom_id = fields.get("custom_id")
+    return custom_id if type(custom_id) in (str, int) else None
+
+
+def _is_envelope(fields: Mapping[str, Any], spec: JobSpec) -> bool:
+    if spec.batch:
+        return True
+    names_columns = spec.input_column is not None or spec.template is not None
+    return isinstance(fields.get("body"), dict) and (fields.keys() <= ENVELOPE_KEYS or not names_columns)
+
+
+def _envelope_request(
+    fields: Mapping[str, Any], spec: JobSpec, remarks: list[Remark]
+) -> tuple[Endpoint, dict[str, Any]]:
+    if not isinstance(fields.get("body"), dict):
+        message = "`body` must be an object; rows of a data set go to /v1/jobs"
+        raise RequestError(message, code="invalid_row", param="body")
+    if fields.get("custom_id") != _custom_id(fields):
+        raise RequestError("`custom_id` must be a string", code="invalid_row", param="custom_id")
+    if str(fields.get("method") or "POST").upper() != "POST":
+        raise RequestError("`method` must be POST", code="invalid_method", param="method")
+    body = {key: value for key, value in fields["body"].items() if value is not None}
+    if not spec.model:
+        raise RequestError("`body` names no `model`", code="missing_model", param="body.model")
+    if body.get("model", spec.model) != spec.model:
+        message = f"the row names the model {body['model']!r:.200}, but its job runs {spec.model!r}"
+        if spec.batch or body["model"] in spec.other_models:
+            raise RequestError(message, code="mismatched_model", param="body.model")
+        remarks.append(Remark("other_model", message))
+    if spec.template is not None or spec.input_column is not None or spec.response_columns is not None:
+        message = (
+            "the row is a whole request, so `template`, `input_column` and `response_columns` do not apply"
+        )
+        remarks.append(Remark("unused_option", message))
+    if spec.drop_last_answer and ends_with_answer(body.get("messages")) and spec.kind != "reward":
+        body["messages"] = body["messages"][:-1]
+    return _envelope_endpoint(fields.get("url"), body, spec), body
+
+
+def _envelope_endpoint(url: Any, body: dict[str, Any], spec: JobSpec) -> Endpoint:
+    allowed = (spec.endpoint,) if spec.endpoint_fixed else ENDPOINTS[spec.kind]
+    if not url:
+        fitting = (each for each in allowed if not body.keys().isdisjoint(_INPUT_FIELDS.get(each, ())))
+        return next(fitting, spec.endpoint)
+    for endpoint in allowed:
+        if endpoint == full_path(str(url)):
+            return endpoint
+    message = f"`url` is {url!r:.200}, but this job takes {' or '.join(allowed)}"
+    raise RequestError(message, code="mismatched_url", param="url")
+
+
+_INPUT_FIELDS = {
+    "/v1/chat/completions": ["messages"],
+    "/v1/completions": ["prompt"],
+    "/v1/responses": ["input"],
+    "/v1/rerank": ["query"],
+    "/v1/score": [first for first, _ in SCORE_NAMES],
+}
+
+
+def _with_system(endpoint: Endpoint, body: dict[str, Any], system: str) -> dict[str, Any]:
+    """A row's own system message wins, as its own fields win over `params`."""
+    if endpoint == "/v1/responses":
+        match body.get("input"):
+            case [{"role": "system" | "developer"}, *_]:
+                return body
+        return {"instructions": system, **body}
+    if "messages" in body:
+        messages = body["messages"]
+        if isinstance(messages, list) and messages and isinstance(messages[0], list):
+            return {**body, "messages": [_after_system(turns, system) for turns in messages]}
+        return {**body, "messages": _after_system(messages, system)}
+    if endpoint == "/v1/rewards" and "prompt" in body:
+        return {**body, "prompt": _after_system(body["prompt"], system)}
+    raise RequestError("`system` needs a conversation, and this row is plain text", param="system")
+
+
+def _after_system(value: Any, system: str) -> list[Any]:
+    messages = as_messages(value)
+    if messages[0].get("role") in ("system", "developer"):
+        return messages
+    return [{"role": "system", "content": system}, *messages]

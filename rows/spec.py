@@ -1,0 +1,74 @@
+"""What a job does with each of its rows. Fixed before its first row runs."""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, Self
+
+from ..protocol.bodies import Endpoint
+from ..protocol.jobs import JobKind
+from .values import Storage
+
+FileFormat = Literal["jsonl", "csv", "tsv", "xlsx", "parquet", "arrow"]
+WITH_HEADER: tuple[FileFormat, ...] = ("csv", "tsv", "xlsx")
+
+ENDPOINTS: dict[JobKind, tuple[Endpoint, ...]] = {
+    "generation": ("/v1/chat/completions", "/v1/completions", "/v1/responses"),
+    "embedding": ("/v1/embeddings",),
+    "reward": ("/v1/rewards", "/v1/rerank", "/v1/score"),
+    "best_of_n": ("/v1/chat/completions", "/v1/completions"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class FileOptions:
+    """How to read a file."""
+
+    file_format: FileFormat = "jsonl"  # by its name; the first bytes of a binary file outrank it
+    column_names: list[str] | None = None  # it has no header
+    skip_lines: int = 0
+    sheet: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class JobSpec:
+    kind: JobKind
+    model: str  # empty for a batch whose file names none, which then fails validation
+    endpoint: Endpoint  # where a row goes unless it says otherwise
+    endpoint_fixed: bool = False  # the user chose it, so no row may go elsewhere
+    params: dict[str, Any] = field(default_factory=dict)  # without `reward_model`
+    reward_model: str | None = None
+    input_column: str | None = None
+    template: str | None = None
+    system: str | None = None
+    response_columns: Sequence[str] | None = None
+    drop_last_answer: bool | None = None
+    other_models: Sequence[str] = ()  # served beside `model` when the job was made: a row for one means it
+    batch: bool = False  # made through /v1/batches: a malformed line fails the whole job
+    refused_rows_in_output: bool = False  # the setting as it was, so that an output file never changes
+    refused_rows_as_empty: bool = False  # for a client that pairs answers with prompts by counting lines
+    file_format: FileFormat = "jsonl"
+    column_names: list[str] | None = None
+    skip_lines: int = 0
+    sheet: str | None = None
+    # Of a Parquet or Arrow file. The planner sets them as it opens the file.
+    column_types: str | None = None  # its schema, for its export
+    column_storage: dict[str, Storage] | None = None
+
+    @property
+    def file_options(self) -> FileOptions:
+        return FileOptions(self.file_format, self.column_names, self.skip_lines, self.sheet)
+
+    def dump(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def load(cls, text: str | bytes) -> Self:
+        return cls(**json.loads(text))
+
+
+def format_of(filename: str) -> FileFormat:
+    """Clients name JSONL files anything, so it is what every other name means."""
+    formats: dict[str, FileFormat] = {"csv": "csv", "tsv": "tsv", "parquet": "parquet"}
+    return formats.get(re.sub(r"\.(gz|gzip|zst|zstd)$", "", filename.lower()).rpartition(".")[2], "jsonl")

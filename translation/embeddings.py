@@ -1,0 +1,63 @@
+"""/v1/embeddings, as sentence-transformers encodes."""
+
+import base64
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from ..engine.requests import Pooled, Request
+from ..protocol.bodies.fields import as_list
+from ..protocol.bodies.pooling import EmbeddingBody
+from ..protocol.bodies.replies import EmbeddingList
+from ..protocol.errors import RequestError
+from . import framing, prompts, remarks
+from .records import Origin, Prepared, Prompt, Reply, ServedModel, Usage
+
+
+def prepare(model: ServedModel, body: EmbeddingBody, origin: Origin) -> Prepared:
+    info, sources = model.info, as_list(body.input)
+    if body.dimensions and body.dimensions > info.output_size:
+        message = f'"dimensions" is {body.dimensions:,}, but the model\'s vectors have {info.output_size:,}'
+        raise RequestError(message, param="dimensions")
+    if "" in sources:
+        raise RequestError('"input" has an empty text', code="invalid_value", param="input")
+    if isinstance(sources[0], str):
+        inputs = [framing.frame(model, body, str(source)) for source in sources]
+        pool_from = framing.unpooled_tokens(model, body)
+    else:
+        framing.refuse_prefix(body, "token ids")
+        inputs, pool_from = [prompts.from_input(model, body, source) for source in sources], 0
+    requests = tuple(Request(prompt.token_ids, pool_from=pool_from, scope=origin.scope) for prompt in inputs)
+    return Prepared(requests, partial(_reply, model, body, inputs), remarks.on_inputs(inputs))
+
+
+def _reply(
+    model: ServedModel, body: EmbeddingBody, inputs: Sequence[Prompt], results: Sequence[Pooled]
+) -> Reply:
+    usage = Usage.of(inputs, results)
+    reply: EmbeddingList = {
+        "object": "list",
+        "model": model.name,
+        "data": [
+            {
+                "object": "embedding",
+                "index": index,
+                "embedding": _vector(model, body, result),
+                **prompt.truncation,
+            }
+            for index, (prompt, result) in enumerate(zip(inputs, results, strict=True))
+        ],
+        "usage": usage.of_input(),
+    }
+    return Reply(dict(reply), usage)
+
+
+def _vector(model: ServedModel, body: EmbeddingBody, result: Pooled) -> list[float] | str:
+    vector = result.values[: body.dimensions]
+    if model.info.normalized and len(vector) < len(result.values):
+        vector = vector / (np.linalg.norm(vector) or np.float32(1))
+    if body.encoding_format == "base64":
+        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
+    values: list[float] = vector.tolist()
+    return values

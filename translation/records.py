@@ -1,0 +1,121 @@
+"""The values that translation passes around."""
+
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..engine.model_info import ModelInfo
+from ..engine.requests import Generated, Pooled, Request
+from ..protocol.bodies.replies import CompletionUsage, Generation, InputUsage, Truncatable
+from ..protocol.warnings import Remark
+from .chat_templates import ChatTemplate
+from .tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    info: ModelInfo
+    tokenizer: Tokenizer
+    fingerprint: str
+
+    @cached_property
+    def plain_template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, with_tools=False)
+
+    @cached_property
+    def tool_template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, with_tools=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    """What a row brings besides its body."""
+
+    seed: int
+    scope: str
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """One input as tokens that fit the model."""
+
+    token_ids: tuple[int, ...]
+    token_type_ids: tuple[int, ...] | None = None
+    truncated_tokens: int = 0
+
+    @property
+    def truncation(self) -> Truncatable:
+        """The reply's field that owns up to a cut."""
+        return {"truncated_tokens": self.truncated_tokens} if self.truncated_tokens else {}
+
+
+@dataclass(frozen=True, slots=True)
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0  # among the prompt tokens
+    reasoning_tokens: int = 0  # among the completion tokens
+
+    @classmethod
+    def of(
+        cls, prompts: Sequence[Prompt], results: Sequence[Generated | Pooled], reasoning_tokens: int = 0
+    ) -> "Usage":
+        choices = [choice for result in results if isinstance(result, Generated) for choice in result.choices]
+        return cls(
+            prompt_tokens=sum(len(prompt.token_ids) for prompt in prompts),
+            completion_tokens=sum(len(choice.token_ids) for choice in choices),
+            cached_tokens=sum(result.cached_tokens for result in results),
+            reasoning_tokens=reasoning_tokens,
+        )
+
+    def of_input(self) -> InputUsage:
+        return {
+            "prompt_tokens": self.prompt_tokens,
+            "total_tokens": self.prompt_tokens + self.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+        }
+
+    def of_completion(self) -> CompletionUsage:
+        return {
+            **self.of_input(),
+            "completion_tokens": self.completion_tokens,
+            "completion_tokens_details": {"reasoning_tokens": self.reasoning_tokens},
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    body: dict[str, Any]
+    usage: Usage
+    remarks: tuple[Remark, ...] = ()  # for the job's warnings: of the answer
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """A body as the engine's requests. `Translator.reply` checks their results and calls `build_reply`."""
+
+    requests: tuple[Request, ...]
+    build_reply: Callable[[Sequence[Any]], Reply]
+    remarks: tuple[Remark, ...] = ()  # for the job's warnings: of the request, so a dry run has them too
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(len(request.token_ids) for request in self.requests)
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def generation_fields(model: ServedModel, id_prefix: str, usage: Usage) -> Generation:
+    return {
+        "id": new_id(id_prefix),
+        "created": int(time.time()),
+        "model": model.name,
+        "system_fingerprint": model.fingerprint,
+        "usage": usage.of_completion(),
+    }

@@ -1,0 +1,60 @@
+"""/v1/score, vLLM's route for pairs of texts, as rankings in another shape."""
+
+import math
+import time
+from collections.abc import Sequence
+from itertools import islice
+
+from ..engine.requests import Pooled
+from ..protocol.bodies.pooling import PoolingBody, RerankBody, ScoreBody
+from ..protocol.bodies.replies import Score, ScoreList
+from . import rewards
+from .records import Origin, Prepared, Reply, ServedModel, Usage, new_id
+
+
+def prepare(model: ServedModel, body: ScoreBody, origin: Origin) -> Prepared:
+    common = body.model_dump(include=set(PoolingBody.model_fields))
+    rankings = [
+        rewards.prepare_rerank(
+            model, RerankBody.model_validate(common | {"query": query, "documents": documents}), origin
+        )
+        for query, documents in body.groups
+    ]
+
+    def build_reply(results: Sequence[Pooled]) -> Reply:
+        left = iter(results)
+        replies = [ranking.build_reply(list(islice(left, len(ranking.requests)))) for ranking in rankings]
+        return _as_scores(model, body, replies)
+
+    requests = tuple(request for ranking in rankings for request in ranking.requests)
+    return Prepared(
+        requests, build_reply, tuple(remark for ranking in rankings for remark in ranking.remarks)
+    )
+
+
+def _as_scores(model: ServedModel, body: ScoreBody, rankings: Sequence[Reply]) -> Reply:
+    scores: list[Score] = []
+    for ranking in rankings:
+        for entry in sorted(ranking.body["results"], key=lambda entry: entry["index"]):
+            logit = entry["relevance_score"]
+            value = _sigmoid(logit) if body.use_activation else logit
+            scores.append({"index": len(scores), "object": "score", "score": value})
+            if "truncated_tokens" in entry:
+                scores[-1]["truncated_tokens"] = entry["truncated_tokens"]
+    usage = Usage(
+        prompt_tokens=sum(ranking.usage.prompt_tokens for ranking in rankings),
+        cached_tokens=sum(ranking.usage.cached_tokens for ranking in rankings),
+    )
+    reply: ScoreList = {
+        "id": new_id("score-"),
+        "object": "list",
+        "created": int(time.time()),
+        "model": model.name,
+        "data": scores,
+        "usage": usage.of_input(),
+    }
+    return Reply(dict(reply), usage)
+
+
+def _sigmoid(logit: float) -> float:
+    return math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit)))  # neither power can overflow

@@ -1,0 +1,88 @@
+"""Checks a body, hands it to its route, and checks what the engine gives back."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..engine.model_info import ModelInfo
+from ..engine.requests import Failed, Generated, Pooled, Request, Result
+from ..protocol.bodies import ENDPOINT_KINDS, Endpoint, parse_body
+from ..protocol.bodies.generation import GenerationBody
+from ..protocol.errors import RequestError
+from . import chat, completions, embeddings, remarks, responses, rewards, scores
+from .records import Origin, Prepared, Reply, ServedModel
+from .tokenizer import TextError, Tokenizer
+
+_ROUTES: Mapping[Endpoint, Callable[[ServedModel, Any, Origin], Prepared]] = {
+    "/v1/chat/completions": chat.prepare,
+    "/v1/completions": completions.prepare,
+    "/v1/responses": responses.prepare,
+    "/v1/embeddings": embeddings.prepare,
+    "/v1/rewards": rewards.prepare,
+    "/v1/rerank": rewards.prepare_rerank,
+    "/v1/score": scores.prepare,
+}
+
+
+class Translator:
+    """Translates for one model, on one thread. Both methods raise `RequestError` for a row that must fail."""
+
+    def __init__(
+        self,
+        model_name: str,
+        info: ModelInfo,
+        tokenizer_files: Mapping[str, bytes],
+        *,
+        max_n: int,
+        trust_remote_code: bool = False,
+    ) -> None:
+        tokenizer = Tokenizer(tokenizer_files, info.max_length, trust_remote_code=trust_remote_code)
+        self._model = ServedModel(model_name, info, tokenizer, info.fingerprint)
+        self._max_n = max_n
+
+    def prepare(self, endpoint: Endpoint, body: Mapping[str, Any], seed: int, scope: str) -> Prepared:
+        """`seed` serves a body that has none. Work is shared only within a `scope`."""
+        model = self._model
+        check_kind(endpoint, model.name, model.info)
+        parsed = parse_body(endpoint, {**body, "model": body.get("model") or model.name}, self._max_n)
+        if parsed.model != model.name:
+            message = f'"model" is "{parsed.model}", but this job runs on "{model.name}"'
+            raise RequestError(message, param="model")
+        if isinstance(parsed, GenerationBody) and parsed.stream:
+            raise RequestError('"stream" is not supported in a job or a batch', param="stream")
+        try:
+            return _ROUTES[endpoint](model, parsed, Origin(seed, scope))
+        except TextError as error:
+            raise RequestError(str(error), code="invalid_value") from None
+
+    def reply(self, prepared: Prepared, results: Sequence[Result]) -> Reply:
+        for result in results:
+            if isinstance(result, Failed):
+                raise RequestError(result.message, code=result.code)
+        requests = prepared.requests
+        if len(results) != len(requests) or not all(map(self._answers, requests, results)):
+            message = "the engine's results do not match the request in number or type"
+            raise RequestError(message, status_code=500, code="engine_error")
+        reply, sampling = prepared.build_reply(results), requests[0].sampling
+        noticed = remarks.on_answers(sampling, reply.body) if sampling else ()
+        lacking = remarks.on_model(self._model.info)
+        return replace(reply, remarks=(*prepared.remarks, *reply.remarks, *noticed, *lacking))
+
+    def _answers(self, request: Request, result: Result) -> bool:
+        sampling = request.sampling
+        if sampling is None:
+            return isinstance(result, Pooled) and result.values.shape == (self._model.info.output_size,)
+        if not isinstance(result, Generated) or len(result.choices) != sampling.n:
+            return False
+        if sampling.prompt_logprobs and len(result.prompt_logprobs or ()) != len(request.token_ids) - 1:
+            return False
+        return sampling.logprobs is None or all(
+            len(choice.logprobs or ()) == len(choice.token_ids) for choice in result.choices
+        )
+
+
+def check_kind(endpoint: Endpoint, model_name: str, info: ModelInfo) -> None:
+    if ENDPOINT_KINDS[endpoint] != info.kind:
+        routes = ", ".join(route for route, kind in ENDPOINT_KINDS.items() if kind == info.kind)
+        message = f'"{model_name}" is served for {info.kind}, so it answers {routes}, not {endpoint}'
+        raise RequestError(message, param="model")
