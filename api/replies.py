@@ -12,10 +12,19 @@ from starlette.requests import ClientDisconnect
 from ..protocol import strict_json
 from ..protocol.errors import RequestError
 from ..store.database import UNAVAILABLE
+from ..store.errors import NotFound, StoreError
 
 log = logging.getLogger(__name__)
 
-EXPECTED = (RequestError, RequestValidationError, HTTPException, ClientDisconnect, OSError, *UNAVAILABLE)
+EXPECTED = (
+    RequestError,
+    StoreError,
+    RequestValidationError,
+    HTTPException,
+    ClientDisconnect,
+    OSError,
+    *UNAVAILABLE,
+)
 
 
 class JsonReply(JSONResponse):
@@ -39,6 +48,9 @@ def _as_request_error(request: Request, exception: Exception) -> RequestError:
     match exception:
         case RequestError():
             return exception
+        case StoreError(message=message, code=code, param=param):
+            status_code = 404 if isinstance(exception, NotFound) else 400
+            return RequestError(message, status_code=status_code, code=code, param=param)
         case RequestValidationError():
             return RequestError.from_pydantic(
                 [{**error, "loc": error["loc"][1:]} for error in exception.errors()]

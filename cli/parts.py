@@ -27,6 +27,7 @@ def open_database(settings: Settings, *, migrate: bool = False) -> Iterator["Dat
 
     from ..store import schema
     from ..store.database import UNAVAILABLE, Database
+    from ..store.errors import StoreError
 
     try:
         with closing(Database(settings)) as database:
@@ -37,7 +38,7 @@ def open_database(settings: Settings, *, migrate: bool = False) -> Iterator["Dat
     except UNAVAILABLE as error:
         cause = str(getattr(error, "orig", error)).splitlines()[0]
         raise CommandError(f"Cannot use the database: {cause}") from None
-    except (schema.SchemaError, RequestError) as error:
+    except (schema.SchemaError, StoreError, RequestError) as error:
         raise CommandError(error) from None
 
 

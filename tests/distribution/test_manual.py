@@ -27,7 +27,9 @@ def test_every_link_leads_somewhere(page):
 
 def test_every_warning_is_listed():
     sources = [
-        path for folder in ("formats", "protocol", "workers") for path in (ROOT / folder).rglob("*.py")
+        path
+        for folder in ("coordinator", "formats", "rows", "stages", "translation")
+        for path in (ROOT / folder).rglob("*.py")
     ]
     code = "".join(path.read_text() for path in sources)
     codes = set(re.findall(r'(?:[Rr]emark\(|\.warn\([^"]*?)\s*"(\w+)"', code))
