@@ -2,13 +2,14 @@
 
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ..engine.model_info import ModelInfo
 from ..engine.requests import Generated, Pooled, Request
+from ..protocol.bodies import Endpoint
 from ..protocol.bodies.replies import CompletionUsage, Generation, InputUsage, Truncatable
 from ..protocol.warnings import Remark
 from .chat_templates import ChatTemplate
@@ -29,6 +30,17 @@ class ServedModel:
     @cached_property
     def tool_template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, with_tools=True)
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    """A row to prepare."""
+
+    endpoint: Endpoint
+    body: Mapping[str, Any]
+    seed: int  # serves a body that has none
+    scope: str  # work is shared only within one
+    max_length: int | None = None  # the length that the row's job pinned; None for the model's as loaded
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,5 +1,6 @@
 """A model's tokenizer, rebuilt from its saved files. It needs no hub, no weights and as a rule no torch."""
 
+import copy
 import functools
 import inspect
 import re
@@ -72,6 +73,12 @@ class Tokenizer:
         self._byte_level = self._backend is not None and "ByteLevel" in repr(self._backend.decoder)
         self._reserved_names = set(inspect.signature(wrapped.apply_chat_template).parameters) - {"documents"}
         self.token_bytes = functools.cache(self._token_bytes)
+
+    def within(self, max_length: int) -> "Tokenizer":
+        """The same tokenizer, for a model of another length."""
+        other = copy.copy(self)
+        other._max_length = max_length
+        return other
 
     def encode(
         self, text: str, pair: str | None = None, *, add_special_tokens: bool | None = None

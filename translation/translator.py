@@ -1,5 +1,6 @@
 """Checks a body, hands it to its route, and checks what the engine gives back."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,7 +11,7 @@ from ..protocol.bodies import ENDPOINT_KINDS, Endpoint, parse_body
 from ..protocol.bodies.generation import GenerationBody
 from ..protocol.errors import RequestError
 from . import chat, completions, embeddings, remarks, responses, rewards, scores
-from .records import Origin, Prepared, Reply, ServedModel
+from .records import Order, Origin, Prepared, Reply, ServedModel
 from .tokenizer import TextError, Tokenizer
 
 _ROUTES: Mapping[Endpoint, Callable[[ServedModel, Any, Origin], Prepared]] = {
@@ -39,10 +40,30 @@ class Translator:
         tokenizer = Tokenizer(tokenizer_files, info.max_length, trust_remote_code=trust_remote_code)
         self._model = ServedModel(model_name, info, tokenizer, info.fingerprint)
         self._max_n = max_n
+        self._model_within = functools.lru_cache(maxsize=16)(self._with_length)
 
-    def prepare(self, endpoint: Endpoint, body: Mapping[str, Any], seed: int, scope: str) -> Prepared:
+    def prepare_all(self, orders: Sequence[Order]) -> list[Prepared | Exception]:
+        """A row that fails has its exception in its place."""
+        outcomes: list[Prepared | Exception] = []
+        for order in orders:
+            try:
+                outcomes.append(
+                    self.prepare(order.endpoint, order.body, order.seed, order.scope, order.max_length)
+                )
+            except Exception as error:  # one row's fault must not reach the others
+                outcomes.append(error)
+        return outcomes
+
+    def prepare(
+        self,
+        endpoint: Endpoint,
+        body: Mapping[str, Any],
+        seed: int,
+        scope: str,
+        max_length: int | None = None,
+    ) -> Prepared:
         """`seed` serves a body that has none. Work is shared only within a `scope`."""
-        model = self._model
+        model = self._model_within(max_length) if max_length else self._model
         check_kind(endpoint, model.name, model.info)
         parsed = parse_body(endpoint, {**body, "model": body.get("model") or model.name}, self._max_n)
         if parsed.model != model.name:
@@ -67,6 +88,11 @@ class Translator:
         noticed = remarks.on_answers(sampling, reply.body) if sampling else ()
         lacking = remarks.on_model(self._model.info)
         return replace(reply, remarks=(*prepared.remarks, *reply.remarks, *noticed, *lacking))
+
+    def _with_length(self, max_length: int) -> ServedModel:
+        model = self._model
+        info = replace(model.info, max_length=max_length)
+        return replace(model, info=info, tokenizer=model.tokenizer.within(max_length))
 
     def _answers(self, request: Request, result: Result) -> bool:
         sampling = request.sampling
