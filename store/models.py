@@ -4,7 +4,7 @@ import logging
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from sqlalchemy import Connection, delete, exists, insert, or_, select, update
+from sqlalchemy import Connection, Row, delete, exists, insert, or_, select, update
 
 from ..engine.model_info import EngineOptions, Kind, ModelError, ModelInfo
 from ..protocol.errors import RequestError
@@ -12,7 +12,7 @@ from ..protocol.states import UNFINISHED
 from . import tables
 from .database import Database, insert_new
 from .tables import jobs, models, workers
-from .workers import LIVE_WORKERS
+from .workers import LIVE_WORKERS, LONGEST
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +22,13 @@ _READINGS = {
     *("sampling_defaults", "stop_texts", "normalized", "prompts", "default_prompt_name", "pool_prompt"),
     *("lower_case", "input_format", "template_variables", "keeps_template_end", "add_special_tokens"),
 }
-_MODELS = select(models.c.name, models.c.info, models.c.created_at, LIVE_WORKERS)
+_MODELS = select(models.c.name, models.c.info, models.c.created_at, LIVE_WORKERS, LONGEST)
 
 
 @dataclass(frozen=True, slots=True)
 class Model:
     name: str
-    info: ModelInfo
+    info: ModelInfo  # with the `max_length` of its longest live worker, or else the last one recorded
     created_at: float
     live_workers: int
 
@@ -41,7 +41,7 @@ def list_all(database: Database) -> list[Model]:
     """Oldest first."""
     with database.read() as connection:
         found = connection.execute(_MODELS.order_by(models.c.created_at, models.c.name)).all()
-    return [Model(name, ModelInfo(**info), created_at, live) for name, info, created_at, live in found]
+    return [_model(row) for row in found]
 
 
 def get(database: Database, name: str) -> Model | None:
@@ -57,10 +57,10 @@ def require(database: Database, name: str) -> Model:
 
 def pin(connection: Connection, name: str) -> ModelInfo:
     """The model as it will stay: it cannot be replaced or removed until this transaction ends."""
-    info = connection.scalar(select(models.c.info).where(models.c.name == name).with_for_update(read=True))
-    if info is None:
+    query = _MODELS.where(models.c.name == name).with_for_update(read=True, of=models)
+    if (found := connection.execute(query).first()) is None:
         raise _unknown(connection, name)
-    return ModelInfo(**info)
+    return _model(found).info
 
 
 def tokenizer_files(database: Database, name: str) -> dict[str, bytes]:
@@ -112,6 +112,12 @@ def remove(database: Database, name: str) -> None:
         if _has_unfinished_jobs(connection, name):
             raise RequestError(f"{name} has unfinished jobs; cancel them first")
         connection.execute(delete(models).where(models.c.name == name))
+
+
+def _model(row: Row[Any]) -> Model:
+    info = ModelInfo(**row.info)
+    info = replace(info, max_length=row.longest or info.max_length)
+    return Model(row.name, info, row.created_at, row.live_workers)
 
 
 def _check_jobs_can_go_on(name: str, recorded: dict[str, Any], info: ModelInfo) -> None:

@@ -78,6 +78,7 @@ workers = Table(
     _required("seen_at", Double, default=NOW),
     _required("expires_at", Double),  # the worker counts as live until then
     _required("stats", Json),  # a store.workers.WorkerStats
+    _required("max_length", Integer, server_default="0"),  # what this worker can hold
 )
 
 jobs = Table(

@@ -11,12 +11,10 @@ from .columns import NOW
 from .database import Database, insert_new
 from .tables import models, workers
 
-# A column for a query on `models`.
-LIVE_WORKERS = (
-    select(func.count())
-    .where(workers.c.model == models.c.name, workers.c.expires_at > NOW)
-    .label("live_workers")
-)
+# Columns for a query on `models`.
+_SERVING = (workers.c.model == models.c.name, workers.c.expires_at > NOW)
+LIVE_WORKERS = select(func.count()).where(*_SERVING).label("live_workers")
+LONGEST = select(func.max(workers.c.max_length)).where(*_SERVING).label("longest")  # null with no live worker
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +22,7 @@ class Worker:
     id: str
     model: str
     fingerprint: str
+    max_length: int  # the longest sequence that it can hold
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +36,7 @@ def beat(database: Database, worker: Worker, stats: WorkerStats, live_seconds: f
     """False if the worker's model has been replaced or removed since it started."""
     current = select(models.c.fingerprint).where(models.c.name == worker.model).with_for_update(read=True)
     values = {"seen_at": NOW, "expires_at": NOW + live_seconds, "stats": asdict(stats)}
+    values["max_length"] = worker.max_length
     with database.write() as connection:
         if connection.scalar(current) != worker.fingerprint:
             return False

@@ -52,7 +52,7 @@ def run_worker(settings: Settings, name: str, options: EngineOptions, load: Load
                 name, info, files, max_n=settings.max_n, trust_remote_code=options.trust_remote_code
             )
             models.register(database, name, info, files)
-            worker = Worker(new_id("worker_"), name, info.fingerprint)
+            worker = Worker(new_id("worker_"), name, info.fingerprint, info.max_length)
             log.info(
                 "worker started",
                 extra={"worker": worker.id, "model": name, "backend": info.backend, "dtype": info.dtype},

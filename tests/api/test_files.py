@@ -22,7 +22,9 @@ def stored_chunks(api):
 
 def finished_job(api, rows, failing=()):
     job_id = api.submit(inputs=[{"text": "Hello"}] * rows).json()["id"]
-    for lease in shards.claim(api.database, Worker("w", "chat", StandIn().info.fingerprint), {}, rows, 60):
+    for lease in shards.claim(
+        api.database, Worker("w", "chat", StandIn().info.fingerprint, 4096), {}, rows, 60
+    ):
         results.commit(api.database, outcomes(lease, failing))
     return jobs.get(api.database, "default", job_id)
 

@@ -34,7 +34,7 @@ def test_a_worker_whose_model_was_replaced_gets_no_more_rows(yard):
     assert yard.claim() == []
     assert not workers.beat(yard.database, WRITER, WorkerStats(), 60)
     assert models.require(yard.database, "writer").live_workers == 0
-    assert len(yard.claim(worker=Worker("worker_3", "writer", HALF.fingerprint))) == 1
+    assert len(yard.claim(worker=Worker("worker_3", "writer", HALF.fingerprint, 4096))) == 1
 
 
 def test_a_model_is_removed_only_when_nothing_uses_it(yard):
@@ -82,7 +82,7 @@ def test_an_earlier_versions_job_goes_on_when_more_of_the_models_files_is_read(y
     record_as_first_release(yard.database, "writer")
     models.register(yard.database, "writer", after, {})
     assert ", ".join(reading) in caplog.text
-    assert len(yard.claim(worker=Worker("worker_3", "writer", after.fingerprint))) == 1
+    assert len(yard.claim(worker=Worker("worker_3", "writer", after.fingerprint, 4096))) == 1
 
 
 @pytest.mark.parametrize(
@@ -109,3 +109,17 @@ def test_a_fact_that_changes_no_answer_is_recorded_and_stops_no_worker(yard):
     models.register(yard.database, "writer", replace(StandIn().info, unapplied=["num_beams"]), {})
     model = models.require(yard.database, "writer")
     assert (model.info.unapplied, model.live_workers) == (["num_beams"], 1)
+
+
+def test_a_model_is_as_long_as_its_longest_live_worker(yard):
+    def lengths():
+        with yard.database.read() as connection:
+            pinned = models.pin(connection, "writer")
+        return {pinned.max_length, models.require(yard.database, "writer").info.max_length}
+
+    workers.beat(yard.database, replace(WRITER, id="dead", max_length=9000), WorkerStats(), -1)
+    assert lengths() == {StandIn().info.max_length}
+    workers.beat(yard.database, replace(WRITER, id="small", max_length=100), WorkerStats(), 60)
+    assert lengths() == {100}
+    workers.beat(yard.database, replace(WRITER, id="large", max_length=8000), WorkerStats(), 60)
+    assert lengths() == {8000}

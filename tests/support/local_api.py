@@ -49,7 +49,7 @@ class LocalApi(TestClient):
         self.planned(job_id)
         for name, kind in KINDS.items():
             leases = shards.claim(
-                self.database, Worker(name, name, StandIn(kind).info.fingerprint), {}, 10_000, 60
+                self.database, Worker(name, name, StandIn(kind).info.fingerprint, 4096), {}, 10_000, 60
             )
             results.commit(self.database, work_on(self.settings, leases))
         return self.planned(job_id)

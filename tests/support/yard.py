@@ -19,8 +19,8 @@ from support.stand_in import StandIn, tokenizer_files
 
 OWNER = "owner"
 SPEC = JobSpec("generation", "writer", "/v1/completions")
-WRITER = Worker("worker_1", "writer", StandIn().info.fingerprint)
-JUDGE = Worker("worker_2", "judge", StandIn("reward").info.fingerprint)
+WRITER = Worker("worker_1", "writer", StandIn().info.fingerprint, 4096)
+JUDGE = Worker("worker_2", "judge", StandIn("reward").info.fingerprint, 4096)
 
 
 class Yard:

@@ -1,0 +1,12 @@
+"""The longest sequence that each worker can hold. Until now, all of a model's workers held the same."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0003"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    op.execute("DELETE FROM workers")  # heartbeats of processes that were stopped for the upgrade
+    op.add_column("workers", sa.Column("max_length", sa.Integer, nullable=False, server_default="0"))
