@@ -24,11 +24,19 @@ from batchyard.store.schema import migrate
 from support.servers import free_port, wait_for
 
 TESTS = Path(__file__).parent.parent
+MIGRATE = """
+from batchyard.settings import Settings
+from batchyard.store import database, schema
+schema.migrate(database.Database(Settings()))
+"""
 
 
 class Stack:
-    def __init__(self, folder, **settings):
-        """`settings` reach every process as variables. Without the two URLs it uses SQLite for both."""
+    def __init__(self, folder, checkout=None, **settings):
+        """`settings` reach every process as variables. Without the two URLs it uses SQLite for both.
+
+        With a `checkout`, the processes and the tables are those of that version of batchyard.
+        """
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         port = free_port()
@@ -37,9 +45,18 @@ class Stack:
         self.settings = Settings(**values)
         self.variables = {f"BATCHYARD_{name.upper()}": str(value) for name, value in values.items() if value}
         self.database = Database(self.settings)
-        migrate(self.database)
         self.client = httpx2.Client(base_url=self.url, timeout=60, trust_env=False)
         self.processes = []
+        paths = [TESTS, os.environ.get("PYTHONPATH")]
+        if checkout:
+            paths.insert(0, self.folder / "modules")
+            paths[0].mkdir()
+            (paths[0] / "batchyard").symlink_to(Path(checkout).resolve())
+        self.variables["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
+        if checkout:
+            subprocess.run([sys.executable, "-P", "-c", MIGRATE], env=os.environ | self.variables, check=True)
+        else:
+            migrate(self.database)
 
     def __enter__(self):
         return self
@@ -52,11 +69,10 @@ class Stack:
 
     def start(self, module, *arguments):
         """In a process group of its own. All output goes to one file, which `log()` reads."""
-        path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
         with (self.folder / "log").open("ab") as log:
             process = subprocess.Popen(
                 [sys.executable, "-m", module, *map(str, arguments)],
-                env=os.environ | self.variables | {"PYTHONPATH": path},
+                env=os.environ | self.variables,
                 cwd=self.folder,
                 stdout=log,
                 stderr=log,
@@ -106,6 +122,11 @@ class Stack:
 
     def get(self, path, **query):
         return self.client.get(path, params=query).raise_for_status().json()
+
+    def upload(self, content, name="rows.jsonl"):
+        """The new file's id. `content` is bytes or an open file."""
+        reply = self.client.post("/v1/files", data={"purpose": "batch"}, files={"file": (name, content)})
+        return reply.raise_for_status().json()["id"]
 
     def submit(self, **request):
         """The new job's id."""
