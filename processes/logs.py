@@ -6,19 +6,23 @@ import traceback
 from datetime import UTC, datetime
 
 from sqlalchemy.exc import DBAPIError
+from structlog.processors import JSONRenderer, format_exc_info
+from structlog.stdlib import ExtraAdder, ProcessorFormatter
+from structlog.typing import EventDict, WrappedLogger
 
 from ..settings import Settings
 
-_STANDARD = {*vars(logging.makeLogRecord({})), "message", "asctime", "color_message", "data"}
+# structlog's own; uvicorn's coloured copy of the message; Celery's record of a task, with its arguments.
+_NOT_FIELDS = {"event", "_record", "_from_structlog", "stack_info", "color_message", "data"}
 
 
 def configure(settings: Settings) -> None:
     """Whatever a call passes as `extra` becomes a field of its line."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter(as_json=settings.log_format == "json"))
-    logging.basicConfig(
-        level=logging.WARNING, handlers=[handler], force=True
-    )  # libraries log URLs below that
+    render = JSONRenderer(default=str) if settings.log_format == "json" else _as_text
+    handler.setFormatter(ProcessorFormatter(processors=[ExtraAdder(), format_exc_info, _fields, render]))
+    # Libraries log URLs below this level.
+    logging.basicConfig(level=logging.WARNING, handlers=[handler], force=True)
     logging.getLogger("batchyard").setLevel(settings.log_level)
 
 
@@ -33,23 +37,20 @@ def origin(error: BaseException) -> str:
     return "".join(traceback.format_tb(error.__traceback__)) + type(error).__name__
 
 
-class _Formatter(logging.Formatter):
-    def __init__(self, *, as_json: bool) -> None:
-        super().__init__()
-        self._as_json = as_json
+def _fields(_logger: WrappedLogger, _method: str, event: EventDict) -> EventDict:
+    record: logging.LogRecord = event["_record"]
+    head = {
+        "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+        "level": record.levelname,
+        "logger": record.name,
+        "message": event["event"],
+    }
+    return head | {name: value for name, value in event.items() if name not in _NOT_FIELDS}
 
-    def format(self, record: logging.LogRecord) -> str:
-        time = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds")
-        fields = {name: value for name, value in vars(record).items() if name not in _STANDARD}
-        trace = self.formatException(record.exc_info) if record.exc_info else None
-        if self._as_json:
-            head = {
-                "time": time,
-                "level": record.levelname,
-                "logger": record.name,
-                "message": record.getMessage(),
-            }
-            return json.dumps(head | fields | ({"exception": trace} if trace else {}), default=str)
-        pairs = "".join(f" {name}={json.dumps(value, default=str)}" for name, value in fields.items())
-        line = f"{time} {record.levelname} {record.getMessage()}{pairs}"
-        return f"{line}\n{trace}" if trace else line
+
+def _as_text(_logger: WrappedLogger, _method: str, event: EventDict) -> str:
+    head = " ".join(event.pop(name) for name in ("time", "level", "message"))
+    del event["logger"]
+    trace = event.pop("exception", None)
+    line = head + "".join(f" {name}={json.dumps(value, default=str)}" for name, value in event.items())
+    return f"{line}\n{trace}" if trace else line
