@@ -56,8 +56,8 @@ async def create_file(request: Request, service: Parts, owner: Owner) -> FileObj
         content = _content(form, "file")
         if (content.size or 0) > service.settings.max_file_bytes:
             raise too_large("the file", "max_file_bytes", service.settings.max_file_bytes)
-        fields = _file_fields(form, content.filename or "upload")
-        file = await run_in_threadpool(files.save, service.database, owner, fields, content.file)
+        new = _new_file(_file_fields(form, content.filename or "upload"))
+        file = await run_in_threadpool(files.save, service.database, owner, new, content.file)
     return _describe(service, file)
 
 
@@ -101,7 +101,7 @@ def delete_file(file_id: str, database: Db, owner: Owner) -> DeletedFile:
 def create_upload(request: UploadRequest, service: Parts, owner: Owner) -> UploadObject:
     if request.bytes > service.settings.max_file_bytes:
         raise too_large("the file", "max_file_bytes", service.settings.max_file_bytes)
-    return _describe_upload(uploads.create(service.database, owner, request))
+    return _describe_upload(uploads.create(service.database, owner, _new_file(request), request.bytes))
 
 
 @router.post("/uploads/{upload_id}/parts", openapi_extra=_form_schema("data", {}))
@@ -134,6 +134,11 @@ def _content(form: FormData, name: str) -> UploadFile:
         message = f"send a multipart form with a file in `{name}`, as `curl -F {name}=@rows.jsonl` does"
         raise RequestError(message, code="missing_required_parameter", param=name)
     return content
+
+
+def _new_file(fields: FileFields) -> files.NewFile:
+    lifetime_seconds = fields.expires_after.seconds if fields.expires_after else None
+    return files.NewFile(fields.filename, fields.purpose, lifetime_seconds)
 
 
 def _file_fields(form: FormData, filename: str) -> FileFields:

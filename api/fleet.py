@@ -1,9 +1,11 @@
 """What is being served, and whether it is well: models, workers, health and readiness."""
 
+from dataclasses import asdict
+
 from fastapi import APIRouter
 
 from ..protocol.errors import RequestError
-from ..protocol.fleet import Backlog, Health, ModelObject, WorkerList
+from ..protocol.fleet import Backlog, Health, ModelObject, WorkerList, WorkerObject
 from ..protocol.pages import WholeList
 from ..store import models, reports
 from .dependencies import Db
@@ -28,7 +30,7 @@ def list_workers(database: Db) -> WorkerList:
         Backlog(model=model.name, rows=rows.get(model.name, 0), live_workers=model.live_workers)
         for model in models.list_all(database)
     ]
-    return WorkerList(data=reports.list_workers(database), backlog=backlog)
+    return WorkerList(data=[*map(_describe_worker, reports.list_workers(database))], backlog=backlog)
 
 
 @router.get("/health")
@@ -44,6 +46,11 @@ def get_readiness(database: Db, model: str | None = None) -> Health:
     if model is not None and model not in live:
         raise RequestError(f"no worker is live for {model!r}", status_code=503, code="no_live_worker")
     return Health()
+
+
+def _describe_worker(worker: reports.ListedWorker) -> WorkerObject:
+    times = {"created_at": int(worker.created_at), "seen_at": int(worker.seen_at)}
+    return WorkerObject(**asdict(worker) | times)
 
 
 def _describe(model: models.Model) -> ModelObject:

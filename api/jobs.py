@@ -1,5 +1,6 @@
 """/v1/jobs, and /v1/batches, which is OpenAI's name for the same things."""
 
+from dataclasses import asdict
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header
@@ -78,9 +79,11 @@ def delete_job(job_id: str, database: Db, owner: Owner) -> DeletedJob:
 @router.get("/jobs/{job_id}/errors")
 def list_error_groups(job: OwnJob, database: Db) -> WholeList[ErrorGroup]:
     """Failed rows by cause, the commonest first."""
-    return WholeList[ErrorGroup](data=reports.error_groups(database, job))
+    groups = reports.error_groups(database, job)
+    return WholeList[ErrorGroup](data=[ErrorGroup(**asdict(group)) for group in groups])
 
 
 @router.get("/jobs/{job_id}/throughput")
 def get_throughput(job: OwnJob, database: Db) -> WholeList[ThroughputPoint]:
-    return WholeList[ThroughputPoint](data=reports.throughput(database, job))
+    points = reports.throughput(database, job)
+    return WholeList[ThroughputPoint](data=[ThroughputPoint(**asdict(point)) for point in points])

@@ -1,7 +1,7 @@
 """Webhook endpoints as OpenAI's SDK manages them, the signing secret, and the delivery log."""
 
 import time
-from typing import get_args
+from typing import cast, get_args
 
 from fastapi import APIRouter
 from starlette.concurrency import run_in_threadpool
@@ -13,6 +13,7 @@ from ..protocol.ids import new_id
 from ..protocol.pages import Page, WholeList
 from ..protocol.webhooks import (
     DeletedEndpoint,
+    DeliveryAttempt,
     DeliveryObject,
     EndpointObject,
     EndpointRequest,
@@ -25,6 +26,7 @@ from ..protocol.webhooks import (
     WebhookSecret,
 )
 from ..store import deliveries, endpoints
+from ..store.endpoints import EndpointChange, LoggedDelivery, NewEndpoint
 from .dependencies import After, Config, Db, Limit, Owner
 
 router = APIRouter(prefix="/v1", tags=["webhooks"])
@@ -36,7 +38,7 @@ def create_endpoint(
 ) -> EndpointWithSecret:
     """The signing secret is shown here and when it is rotated, and never again."""
     check_url(request.url, settings.webhook_allow)
-    return _with_secret(endpoints.create(database, owner, request))
+    return _with_secret(endpoints.create(database, owner, NewEndpoint(**dict(request))))
 
 
 @router.get("/webhook_endpoints")
@@ -58,7 +60,7 @@ def update_endpoint(
 ) -> EndpointObject:
     if request.url is not None:
         check_url(request.url, settings.webhook_allow)
-    return _describe(endpoints.change(database, owner, endpoint_id, request))
+    return _describe(endpoints.change(database, owner, endpoint_id, EndpointChange(**dict(request))))
 
 
 @router.delete("/webhook_endpoints/{endpoint_id}")
@@ -124,14 +126,14 @@ def list_deliveries(
     found = endpoints.delivery_log(
         database, owner, after, limit + 1, job_id=job_id, endpoint_id=webhook_endpoint_id
     )
-    return Page[DeliveryObject].of(found, limit)
+    return Page[DeliveryObject].of([_describe_delivery(delivery) for delivery in found], limit)
 
 
 @router.post("/webhook_deliveries/{delivery_id}/replay", status_code=202)
 def replay_delivery(delivery_id: str, database: Db, owner: Owner) -> DeliveryObject:
     """Sends the same event again, as a new delivery."""
     replay_id = deliveries.replay(database, owner, delivery_id)
-    return endpoints.delivery_log(database, owner, None, 1, id=replay_id)[0]
+    return _describe_delivery(endpoints.delivery_log(database, owner, None, 1, id=replay_id)[0])
 
 
 def _describe(endpoint: endpoints.WebhookEndpoint) -> EndpointObject:
@@ -139,10 +141,28 @@ def _describe(endpoint: endpoints.WebhookEndpoint) -> EndpointObject:
         id=endpoint.id,
         name=endpoint.name,
         url=endpoint.url,
-        event_types=endpoint.event_types,
+        event_types=cast(list[EventType], endpoint.event_types),
         signing_secret_hint=f"whsec_...{endpoint.secret[-4:]}",
         created_at=int(endpoint.created_at),
         updated_at=int(endpoint.updated_at),
+    )
+
+
+def _describe_delivery(delivery: LoggedDelivery) -> DeliveryObject:
+    return DeliveryObject(
+        id=delivery.id,
+        job_id=delivery.job_id,
+        webhook_endpoint_id=delivery.endpoint_id,
+        url=delivery.url,
+        event_id=delivery.event_id,
+        event_type=cast(EventType, delivery.event_type),
+        status=delivery.state,
+        attempts=[
+            DeliveryAttempt(created_at=int(each.created_at), status_code=each.status_code, error=each.error)
+            for each in delivery.attempts
+        ],
+        created_at=int(delivery.created_at),
+        next_attempt_at=None if delivery.next_attempt_at is None else int(delivery.next_attempt_at),
     )
 
 

@@ -4,23 +4,35 @@ import base64
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from sqlalchemy import Connection, insert, select, update
 
-from ..protocol.errors import RequestError
 from ..protocol.ids import new_id
-from ..protocol.states import DeliveryState
+from ..protocol.states import DeliveryState, Status
 from .columns import NOW
 from .database import Database, insert_new
+from .errors import NotFound
 from .tables import deliveries, delivery_attempts, endpoints, webhook_secrets
-
-if TYPE_CHECKING:
-    from .jobs import Job
 
 GIVE_UP_SECONDS = 24 * 3600
 MAX_PAUSE_SECONDS = 3600
 _DUE = deliveries.c.next_attempt_at <= NOW
+
+
+class EndedJob(Protocol):
+    """As much of a job as its event needs."""
+
+    @property
+    def id(self) -> str: ...
+    @property
+    def owner(self) -> str: ...
+    @property
+    def status(self) -> Status: ...
+    @property
+    def ended_at(self) -> float | None: ...
+    @property
+    def webhook_url(self) -> str | None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +69,7 @@ def owner_secret(database: Database, owner: str) -> str:
         return str(connection.scalar(stored))
 
 
-def announce(connection: Connection, job: "Job") -> None:
+def announce(connection: Connection, job: EndedJob) -> None:
     """Owe an event to everyone who asked for it. Part of the transaction that ends the job."""
     assert job.ended_at is not None
     event = {
@@ -90,9 +102,7 @@ def replay(database: Database, owner: str, delivery_id: str) -> str:
             query.where(deliveries.c.id == delivery_id, deliveries.c.owner == owner)
         ).first()
         if old is None:
-            raise RequestError(
-                f'there is no delivery "{delivery_id[:200]}"', status_code=404, code="not_found"
-            )
+            raise NotFound(f'there is no delivery "{delivery_id[:200]}"', code="not_found")
         url = old.endpoint_url or old.url
         return _owe(
             connection, owner=owner, job_id=old.job_id, endpoint_id=old.endpoint_id, url=url, event=old.event

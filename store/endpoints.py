@@ -1,23 +1,18 @@
 """Registered webhook endpoints, and the log of what was sent to them and to jobs' own URLs."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from sqlalchemy import ColumnElement, Executable, delete, func, insert, select, update
 
-from ..protocol.errors import RequestError
 from ..protocol.ids import new_id
-from ..protocol.webhooks import (
-    DeliveryAttempt,
-    DeliveryObject,
-    EndpointRequest,
-    EndpointUpdate,
-    EventType,
-)
+from ..protocol.states import DeliveryState
 from .columns import NOW
 from .database import Database
 from .deliveries import new_secret
+from .errors import Conflict, NotFound
 from .tables import deliveries, delivery_attempts, endpoints
 
 MAX_ENDPOINTS = 100  # for one owner: each adds a row to the transaction that ends a job
@@ -25,25 +20,62 @@ OLD_SECRET_SECONDS = 86_400
 
 
 @dataclass(frozen=True, slots=True)
+class NewEndpoint:
+    name: str
+    url: str
+    event_types: Sequence[str]
+
+
+@dataclass(frozen=True, slots=True)
+class EndpointChange:
+    """None leaves a value as it is."""
+
+    name: str | None = None
+    url: str | None = None
+    event_types: Sequence[str] | None = None
+
+
+@dataclass(frozen=True, slots=True)
 class WebhookEndpoint:
     id: str
     name: str
     url: str
-    event_types: list[EventType]
+    event_types: Sequence[str]
     secret: str
     created_at: float
     updated_at: float
 
 
+@dataclass(frozen=True, slots=True)
+class LoggedAttempt:
+    created_at: float
+    status_code: int | None
+    error: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class LoggedDelivery:
+    id: str
+    job_id: str
+    endpoint_id: str | None  # None for the job's own webhook_url
+    url: str
+    event_id: str
+    event_type: str
+    state: DeliveryState
+    attempts: Sequence[LoggedAttempt]
+    created_at: float
+    next_attempt_at: float | None
+
+
 _COLUMNS = endpoints.c["id", "name", "url", "event_types", "secret", "created_at", "updated_at"]
 
 
-def create(database: Database, owner: str, request: EndpointRequest) -> WebhookEndpoint:
-    values = {"id": new_id("whe_"), "owner": owner, "secret": new_secret(), **request.model_dump()}
+def create(database: Database, owner: str, new: NewEndpoint) -> WebhookEndpoint:
+    values = {"id": new_id("whe_"), "owner": owner, "secret": new_secret(), **asdict(new)}
     with database.write() as connection:
         count = connection.execute(select(func.count()).where(endpoints.c.owner == owner)).scalar_one()
         if count >= MAX_ENDPOINTS:
-            raise RequestError(f"you have {MAX_ENDPOINTS} webhook endpoints already; delete one first")
+            raise Conflict(f"you have {MAX_ENDPOINTS} webhook endpoints already; delete one first")
         return WebhookEndpoint(
             *connection.execute(insert(endpoints).values(values).returning(*_COLUMNS)).one()
         )
@@ -60,8 +92,9 @@ def list_page(database: Database, owner: str, after: str | None, limit: int) -> 
         return [WebhookEndpoint(*row) for row in rows]
 
 
-def change(database: Database, owner: str, endpoint_id: str, changes: EndpointUpdate) -> WebhookEndpoint:
-    return _update(database, owner, endpoint_id, changes.model_dump(exclude_none=True))
+def change(database: Database, owner: str, endpoint_id: str, changes: EndpointChange) -> WebhookEndpoint:
+    values = {name: value for name, value in asdict(changes).items() if value is not None}
+    return _update(database, owner, endpoint_id, values)
 
 
 def rotate_secret(database: Database, owner: str, endpoint_id: str, keep_old: bool) -> WebhookEndpoint:
@@ -79,7 +112,7 @@ def remove(database: Database, owner: str, endpoint_id: str) -> None:
 
 def delivery_log(
     database: Database, owner: str, after: str | None, limit: int, **equal: str | None
-) -> list[DeliveryObject]:
+) -> list[LoggedDelivery]:
     """Newest first. `equal` narrows the log by the columns that it names."""
     query = select(deliveries).where(
         deliveries.c.owner == owner,
@@ -93,22 +126,19 @@ def delivery_log(
             delivery_attempts.c.delivery_id.in_([row.id for row in found])
         )
         for row in connection.execute(logged.order_by(delivery_attempts.c.id)):
-            attempt = DeliveryAttempt(
-                created_at=int(row.created_at), status_code=row.status_code, error=row.error
-            )
-            attempts[row.delivery_id].append(attempt)
+            attempts[row.delivery_id].append(LoggedAttempt(row.created_at, row.status_code, row.error))
     return [
-        DeliveryObject(
+        LoggedDelivery(
             id=row.id,
             job_id=row.job_id,
-            webhook_endpoint_id=row.endpoint_id,
+            endpoint_id=row.endpoint_id,
             url=row.url,
             event_id=row.event["id"],
             event_type=row.event["type"],
-            status=row.state,
+            state=DeliveryState(row.state),
             attempts=attempts[row.id],
-            created_at=int(row.created_at),
-            next_attempt_at=row.next_attempt_at and int(row.next_attempt_at),
+            created_at=row.created_at,
+            next_attempt_at=row.next_attempt_at,
         )
         for row in found
     ]
@@ -128,5 +158,5 @@ def _one(database: Database, statement: Executable, endpoint_id: str) -> Webhook
         row = connection.execute(statement).first()
     if row is None:
         message = f"there is no webhook endpoint {endpoint_id!r}"
-        raise RequestError(message, status_code=404, code="webhook_endpoint_not_found")
+        raise NotFound(message, code="webhook_endpoint_not_found")
     return WebhookEndpoint(*row)

@@ -15,3 +15,7 @@ class NotFound(StoreError):
 
 class Conflict(StoreError):
     """What is stored does not allow the change."""
+
+
+class Invalid(StoreError):
+    """The value cannot be stored as it was given."""

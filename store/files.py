@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Literal
 
 from sqlalchemy import (
     ColumnElement,
@@ -19,12 +19,11 @@ from sqlalchemy import (
 )
 
 from ..formats.errors import FileError
-from ..protocol.errors import RequestError
-from ..protocol.files import FileFields, Purpose
 from ..protocol.ids import new_id
 from ..protocol.states import UNPLANNED
 from .columns import NOW
 from .database import Database
+from .errors import NotFound
 from .tables import file_chunks, files, jobs
 
 if TYPE_CHECKING:
@@ -34,6 +33,15 @@ CHUNK_BYTES = 1 << 20
 UPLOAD_SECONDS = 86_400  # a file that is not whole by then was abandoned
 SWEEP_CHUNKS = 64
 WHOLE = ""  # the one part of a file that came in one request
+
+Purpose = Literal["batch", "user_data", "batch_output"]
+
+
+@dataclass(frozen=True, slots=True)
+class NewFile:
+    filename: str
+    purpose: Purpose = "batch"
+    lifetime_seconds: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,19 +59,19 @@ class File:
     parts: list[str] | None
 
 
-def save(database: Database, owner: str, fields: FileFields, content: IO[bytes]) -> File:
+def save(database: Database, owner: str, new: NewFile, content: IO[bytes]) -> File:
     """Nobody sees the file until its last chunk is in, so a crash midway leaves only work for the sweep."""
     with database.write() as connection:
-        file_id = begin(connection, owner, fields)
+        file_id = begin(connection, owner, new)
     size = write_part(database, file_id, WHOLE, content)
     with database.write() as connection:
         return finish(connection, file_id, [WHOLE], size)
 
 
-def begin(connection: Connection, owner: str, fields: FileFields) -> str:
+def begin(connection: Connection, owner: str, new: NewFile) -> str:
     file_id = new_id("file-")
-    expires_at = NOW + fields.expires_after.seconds if fields.expires_after else None
-    values = {"filename": fields.filename, "purpose": fields.purpose, "expires_at": expires_at}
+    expires_at = NOW + new.lifetime_seconds if new.lifetime_seconds else None
+    values = {"filename": new.filename, "purpose": new.purpose, "expires_at": expires_at}
     connection.execute(insert(files).values(id=file_id, owner=owner, **values))
     return file_id
 
@@ -87,7 +95,7 @@ def get(database: Database, owner: str, file_id: str) -> File:
     with database.read() as connection:
         row = connection.execute(select(files).where(_visible_to(owner), files.c.id == file_id)).first()
     if row is None:
-        raise RequestError(f"there is no file {file_id!r}", status_code=404, code="file_not_found")
+        raise NotFound(f"there is no file {file_id!r}", code="file_not_found")
     return File(**row._mapping)
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from sqlalchemy import insert, or_, select, update
 
-from ..protocol.errors import RequestError
 from ..protocol.ids import new_id
 from .columns import NOW
 from .database import Database
+from .errors import Invalid, NotFound
 from .tables import keys
 
 KEYLESS_OWNER = "default"
@@ -26,7 +26,7 @@ class Key:
 
 def create(database: Database, name: str) -> str:
     if not name.strip() or not name.isprintable() or len(name) > 100:
-        raise RequestError("a key's name must be 1 to 100 printable characters", param="name")
+        raise Invalid("a key's name must be 1 to 100 printable characters", param="name")
     key = f"sk-by-{secrets.token_urlsafe(32)}"
     with database.write() as connection:
         values = {"name": name, "digest": _digest(key), "hint": f"sk-by-...{key[-4:]}"}
@@ -46,8 +46,7 @@ def revoke(database: Database, id_or_name: str) -> int:
         live = update(keys).where(named, keys.c.revoked_at.is_(None))
         count = connection.execute(live.values(revoked_at=NOW)).rowcount
     if not count:
-        message = f"no live key has the id or name {id_or_name!r}; see `batchyard keys list`"
-        raise RequestError(message, status_code=404)
+        raise NotFound(f"no live key has the id or name {id_or_name!r}; see `batchyard keys list`")
     return count
 
 

@@ -1,11 +1,11 @@
 """Read-only summaries for people and monitors: job lists, progress, errors by cause, workers and backlog."""
 
 import json
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from sqlalchemy import func, select
 
-from ..protocol.fleet import WorkerObject
-from ..protocol.jobs import ErrorGroup, ThroughputPoint
 from .columns import NOW
 from .database import Database
 from .jobs import Job
@@ -15,6 +15,34 @@ MAX_ERROR_GROUPS = 20
 THROUGHPUT_POINTS = 120
 
 _LISTED = ~jobs.c.deleted & ~jobs.c.synchronous
+
+
+@dataclass(frozen=True, slots=True)
+class ThroughputPoint:
+    time: float
+    rows: int  # that had a result by then
+
+
+@dataclass(frozen=True, slots=True)
+class ErrorGroup:
+    """Failed rows of one cause. All but the count describes the first of them."""
+
+    count: int
+    index: int
+    code: str | None
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class ListedWorker:
+    id: str
+    model: str
+    host: str
+    pid: int
+    created_at: float
+    seen_at: float
+    stats: Mapping[str, float]
+    live: bool
 
 
 def list_jobs(database: Database, owner: str, after: str | None, limit: int) -> list[Job]:
@@ -67,15 +95,11 @@ def error_groups(database: Database, job: Job) -> list[ErrorGroup]:
     return found
 
 
-def list_workers(database: Database) -> list[WorkerObject]:
-    query = select(workers, (workers.c.expires_at > NOW).label("live")).order_by(
-        workers.c.model, workers.c.id
-    )
+def list_workers(database: Database) -> list[ListedWorker]:
+    columns = workers.c["id", "model", "host", "pid", "created_at", "seen_at", "stats"]
+    query = select(*columns, workers.c.expires_at > NOW).order_by(workers.c.model, workers.c.id)
     with database.read() as connection:
-        return [
-            WorkerObject(**{**row._mapping, "created_at": int(row.created_at), "seen_at": int(row.seen_at)})
-            for row in connection.execute(query)
-        ]
+        return [ListedWorker(*row) for row in connection.execute(query)]
 
 
 def backlog_rows(database: Database) -> dict[str, int]:

@@ -6,12 +6,11 @@ from typing import IO, Literal
 
 from sqlalchemy import Connection, delete, func, insert, select, update
 
-from ..protocol.errors import RequestError
-from ..protocol.files import UploadRequest
 from ..protocol.ids import new_id
 from . import files
 from .columns import NOW
 from .database import Database
+from .errors import Conflict, Invalid, NotFound
 from .tables import file_chunks, uploads
 from .tables import files as file_table
 
@@ -30,11 +29,11 @@ class Upload:
     purpose: str
 
 
-def create(database: Database, owner: str, request: UploadRequest) -> Upload:
+def create(database: Database, owner: str, new: files.NewFile, size: int) -> Upload:
     upload_id = new_id("upload_")
     with database.write() as connection:
-        file_id = files.begin(connection, owner, request)
-        values = {"size": request.bytes, "status": "pending", "expires_at": NOW + files.UPLOAD_SECONDS}
+        file_id = files.begin(connection, owner, new)
+        values = {"size": size, "status": "pending", "expires_at": NOW + files.UPLOAD_SECONDS}
         connection.execute(insert(uploads).values(id=upload_id, owner=owner, file_id=file_id, **values))
     return get_pending(database, owner, upload_id)
 
@@ -50,16 +49,16 @@ def get_pending(database: Database, owner: str, upload_id: str) -> Upload:
         row = connection.execute(query).first()
     if row is None:
         message = f"there is no upload {upload_id!r}, or it has expired"
-        raise RequestError(message, status_code=404, code="upload_not_found")
+        raise NotFound(message, code="upload_not_found")
     if row.status != "pending":
-        raise RequestError(f"the upload is already {row.status}", code="upload_not_pending")
+        raise Conflict(f"the upload is already {row.status}", code="upload_not_pending")
     return Upload(**row._mapping)
 
 
 def add_part(database: Database, upload: Upload, content: IO[bytes]) -> str:
     part_id = new_id("part_")
     if not files.write_part(database, upload.file_id, part_id, content):
-        raise RequestError("the part is empty", param="data")
+        raise Invalid("the part is empty", param="data")
     return part_id
 
 
@@ -72,7 +71,7 @@ def complete(
         for chunk in files.read_parts(database, upload.file_id, part_ids):
             digest.update(chunk)
         if digest.hexdigest() != md5.lower():
-            raise RequestError(f"the parts' md5 is {digest.hexdigest()}, not {md5}", param="md5")
+            raise Invalid(f"the parts' md5 is {digest.hexdigest()}, not {md5}", param="md5")
     unused = (file_chunks.c.file_id == upload.file_id) & file_chunks.c.part.not_in(part_ids)
     with database.write() as connection:
         ended = _end(connection, upload, "completed")
@@ -92,16 +91,16 @@ def _check_parts(database: Database, upload: Upload, part_ids: list[str]) -> Non
         query = query.where(file_chunks.c.file_id == upload.file_id).group_by(file_chunks.c.part)
         sizes = dict(connection.execute(query).all())
     if unknown := [part for part in part_ids if part not in sizes]:
-        raise RequestError(f"the upload has no part {unknown[0]!r}", param="part_ids")
+        raise Invalid(f"the upload has no part {unknown[0]!r}", param="part_ids")
     if len(set(part_ids)) < len(part_ids):
-        raise RequestError("a part is listed twice", param="part_ids")
+        raise Invalid("a part is listed twice", param="part_ids")
     if (size := sum(sizes[part] for part in part_ids)) != upload.size:
         message = f"these parts have {size:,} bytes, but the upload was opened for {upload.size:,}"
-        raise RequestError(message, param="part_ids")
+        raise Invalid(message, param="part_ids")
 
 
 def _end(connection: Connection, upload: Upload, status: UploadStatus) -> Upload:
     pending = update(uploads).where(uploads.c.id == upload.id, uploads.c.status == "pending")
     if not connection.execute(pending.values(status=status)).rowcount:
-        raise RequestError("the upload has already ended", code="upload_not_pending")
+        raise Conflict("the upload has already ended", code="upload_not_pending")
     return replace(upload, status=status)

@@ -5,7 +5,6 @@ from itertools import groupby
 
 import pytest
 from batchyard.coordinator.planning import plan_next
-from batchyard.protocol.files import FileFields
 from batchyard.store import files, jobs, plans, tables
 from batchyard.store.plans import LeaseLost, Plan
 from support.yard import OWNER, SPEC, indices
@@ -13,9 +12,7 @@ from support.yard import OWNER, SPEC, indices
 
 def submit_file(yard, lines, spec=SPEC, **options):
     content = "\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines).encode()
-    file = files.save(
-        yard.database, OWNER, FileFields(filename="in.jsonl", purpose="batch"), io.BytesIO(content)
-    )
+    file = files.save(yard.database, OWNER, files.NewFile("in.jsonl"), io.BytesIO(content))
     return yard.submit([], spec, input_file_id=file.id, **options)
 
 

@@ -10,7 +10,6 @@ from batchyard.coordinator.planning import plan_next
 from batchyard.coordinator.sweep import Coordinator
 from batchyard.processes.tickets import Tickets
 from batchyard.protocol.errors import RequestError
-from batchyard.protocol.webhooks import EndpointRequest
 from batchyard.settings import Settings
 from batchyard.store import deliveries, endpoints, jobs, tables
 from support.receiver import Receiver
@@ -111,7 +110,9 @@ def test_a_silent_or_absent_receiver_is_a_failed_attempt():
 
 def test_each_way_of_ending_reaches_the_job_url_and_the_endpoints_that_asked(yard):
     with Receiver() as receiver:
-        request = EndpointRequest(name="n", url=f"{receiver.url}/endpoint", event_types=["batch.expired"])
+        request = endpoints.NewEndpoint(
+            name="n", url=f"{receiver.url}/endpoint", event_types=["batch.expired"]
+        )
         secrets = {"/endpoint": endpoints.create(yard.database, OWNER, request).secret}
         secrets["/job"] = deliveries.owner_secret(yard.database, OWNER)
         endpoints.create(yard.database, "stranger", request)

@@ -7,7 +7,6 @@ from dataclasses import replace
 
 import pytest
 from batchyard.coordinator import planning
-from batchyard.protocol.files import FileFields
 from batchyard.protocol.warnings import Remark, Warnings
 from batchyard.store import files, jobs, plans, results
 from sqlalchemy.exc import OperationalError
@@ -25,7 +24,7 @@ def told(job):
 
 
 def submit_file(yard, content, spec, **options):
-    fields = FileFields(filename="in.jsonl", purpose="batch")
+    fields = files.NewFile("in.jsonl")
     file = files.save(yard.database, OWNER, fields, io.BytesIO(content.encode()))
     return yard.submit([], spec, input_file_id=file.id, **options)
 
