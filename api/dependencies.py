@@ -34,8 +34,14 @@ async def _owner(request: Request) -> str:
     return owner
 
 
+async def _outranks(request: Request) -> bool:
+    outranks: bool = request.state.outranks  # set by the guard
+    return outranks
+
+
 Parts = Annotated[Service, Depends(_service)]
 Owner = Annotated[str, Depends(_owner)]
+Outranks = Annotated[bool, Depends(_outranks)]  # whether the key's priorities count against other owners
 
 
 async def _settings(service: Parts) -> Settings:

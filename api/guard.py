@@ -48,7 +48,9 @@ class Guard:
     async def _admit(self, request: Request) -> None:
         stranger = self._sign_of_stranger(request)
         if not is_public(request.scope["path"]):
-            request.state.owner = await run_in_threadpool(self._find_owner, request, stranger)
+            key = await run_in_threadpool(self._find_key, request, stranger)
+            request.state.owner = key.name if key else keys.KEYLESS_OWNER
+            request.state.outranks = key is not None and key.outranks
         elif stranger and not await run_in_threadpool(self._needs_key):
             raise stranger
 
@@ -56,16 +58,17 @@ class Guard:
         self._keys_exist = self._keys_exist or keys.any_exist(self._database)
         return self._keys_exist
 
-    def _find_owner(self, request: Request, stranger: RequestError | None) -> str:
+    def _find_key(self, request: Request, stranger: RequestError | None) -> keys.Key | None:
+        """None while the service has no key."""
         if not self._needs_key():
             if stranger:
                 raise stranger
-            return keys.KEYLESS_OWNER
+            return None
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             message = "an API key is needed; send it as `Authorization: Bearer KEY`"
-        elif owner := keys.owner_of(self._database, key.strip()):
-            return owner
+        elif found := keys.find_live(self._database, key.strip()):
+            return found
         else:
             message = "the API key is unknown or revoked; `batchyard keys create NAME` makes one"
         raise RequestError(

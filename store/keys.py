@@ -22,22 +22,25 @@ class Key:
     hint: str
     created_at: float
     revoked_at: float | None
+    outranks: bool  # the priorities of its jobs count against other owners' jobs too
 
 
-def create(database: Database, name: str) -> str:
+_KEYS = select(*keys.c["id", "name", "hint", "created_at", "revoked_at", "outranks"])
+
+
+def create(database: Database, name: str, *, outranks: bool = False) -> str:
     if not name.strip() or not name.isprintable() or len(name) > 100:
         raise Invalid("a key's name must be 1 to 100 printable characters", param="name")
     key = f"sk-by-{secrets.token_urlsafe(32)}"
     with database.write() as connection:
         values = {"name": name, "digest": _digest(key), "hint": f"sk-by-...{key[-4:]}"}
-        connection.execute(insert(keys).values(id=new_id("key_"), **values))
+        connection.execute(insert(keys).values(id=new_id("key_"), outranks=outranks, **values))
     return key
 
 
 def list_all(database: Database) -> list[Key]:
-    query = select(*keys.c["id", "name", "hint", "created_at", "revoked_at"]).order_by(keys.c.id)
     with database.read() as connection:
-        return [Key(**row._mapping) for row in connection.execute(query)]
+        return [Key(**row._mapping) for row in connection.execute(_KEYS.order_by(keys.c.id))]
 
 
 def revoke(database: Database, id_or_name: str) -> int:
@@ -56,11 +59,11 @@ def any_exist(database: Database) -> bool:
         return connection.scalar(select(keys.c.id).limit(1)) is not None
 
 
-def owner_of(database: Database, key: str) -> str | None:
-    query = select(keys.c.name).where(keys.c.digest == _digest(key), keys.c.revoked_at.is_(None))
+def find_live(database: Database, key: str) -> Key | None:
+    query = _KEYS.where(keys.c.digest == _digest(key), keys.c.revoked_at.is_(None))
     with database.read() as connection:
-        owner: str | None = connection.scalar(query)
-    return owner
+        row = connection.execute(query).first()
+    return Key(**row._mapping) if row else None
 
 
 def _digest(key: str) -> str:

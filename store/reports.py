@@ -97,9 +97,12 @@ def error_groups(database: Database, job: Job) -> list[ErrorGroup]:
 
 def list_workers(database: Database) -> list[ListedWorker]:
     columns = workers.c["id", "model", "host", "pid", "created_at", "seen_at", "stats"]
-    query = select(*columns, workers.c.expires_at > NOW).order_by(workers.c.model, workers.c.id)
+    query = select(*columns, (workers.c.expires_at > NOW).label("live"))
     with database.read() as connection:
-        return [ListedWorker(*row) for row in connection.execute(query)]
+        return [
+            ListedWorker(**row._mapping)
+            for row in connection.execute(query.order_by(*workers.c["model", "id"]))
+        ]
 
 
 def backlog_rows(database: Database) -> dict[str, int]:

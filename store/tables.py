@@ -14,6 +14,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     UniqueConstraint,
+    false,
     text,
 )
 
@@ -228,6 +229,7 @@ keys = Table(
     _required("hint", Escaped),
     _created_at(),
     Column("revoked_at", Double),
+    _required("outranks", Boolean, server_default=false()),  # its priorities count against other owners
 )
 
 endpoints = Table(

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Typer
+from typer import Argument, Option, Typer
 
 from ..flags import AsJson, database_flags, with_flags
 from ..terminal import local_time, print_json, print_table, say
@@ -60,6 +60,9 @@ def remove_model(name: str, settings: "Settings") -> None:
 def create_key(
     name: Annotated[str, Argument(help="The owner. Keys with one name see the same jobs and files.")],
     settings: "Settings",
+    outrank: Annotated[
+        bool, Option("--outrank", help="Let its jobs' priorities count against other owners' jobs too.")
+    ] = False,
 ) -> None:
     """Print a new key, this once. From the first key on, the API needs one.
 
@@ -70,7 +73,7 @@ def create_key(
     from ..parts import open_database
 
     with open_database(settings) as database:
-        print(keys.create(database, name))
+        print(keys.create(database, name, outranks=outrank))
 
 
 @keys_app.command("list")
@@ -85,9 +88,16 @@ def list_keys(settings: "Settings", as_json: AsJson = False) -> None:
     if as_json:
         return print_json([asdict(key) for key in found])
     return print_table(
-        ["id", "name", "key", "created", "revoked"],
+        ["id", "name", "key", "created", "revoked", "outranks"],
         [
-            (k.id, k.name, k.hint, local_time(k.created_at), k.revoked_at and local_time(k.revoked_at))
+            (
+                k.id,
+                k.name,
+                k.hint,
+                local_time(k.created_at),
+                k.revoked_at and local_time(k.revoked_at),
+                "yes" if k.outranks else None,
+            )
             for k in found
         ],
     )

@@ -1,6 +1,7 @@
 import re
 
 import pytest
+from batchyard.api.dependencies import Outranks
 from batchyard.api.guard import is_public
 from batchyard.api.server import check_exposure
 from batchyard.protocol.errors import RequestError
@@ -99,6 +100,17 @@ def test_a_new_key_keeps_the_data_and_revoking_the_last_one_opens_nothing(api):
     assert api.get(f"/v1/jobs/{job_id}", headers=bearer(new)).status_code == 200
     with api.database.read() as connection:
         assert new[6:-4] not in str(connection.execute(select(tables.keys)).all())
+
+
+def test_only_the_key_that_was_made_to_outrank_does(api):
+    @api.app.get("/v1/outranks")
+    def route(outranks: Outranks):
+        return outranks
+
+    assert api.get("/v1/outranks").json() is False
+    for outranks in (True, False):
+        key = keys.create(api.database, "ada", outranks=outranks)
+        assert api.get("/v1/outranks", headers=bearer(key)).json() is outranks
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
-"""The longest sequence that each worker can hold. Until now, all of a model's workers held the same."""
+"""The longest sequence that each worker can hold, and the keys that outrank others.
+
+Until now, all of a model's workers held the same length. No key that exists outranks.
+"""
 
 import sqlalchemy as sa
 from alembic import op
@@ -10,3 +13,4 @@ down_revision = "0002"
 def upgrade() -> None:
     op.execute("DELETE FROM workers")  # heartbeats of processes that were stopped for the upgrade
     op.add_column("workers", sa.Column("max_length", sa.Integer, nullable=False, server_default="0"))
+    op.add_column("keys", sa.Column("outranks", sa.Boolean, nullable=False, server_default=sa.false()))
