@@ -21,7 +21,7 @@ from ..protocol.files import (
     UploadRequest,
 )
 from ..protocol.ids import created_at
-from ..protocol.pages import Page
+from ..protocol.resources import Page
 from ..rows.parsing import parse_row
 from ..rows.results import as_answered
 from ..store import files, jobs, outputs, uploads

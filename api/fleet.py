@@ -6,7 +6,7 @@ from fastapi import APIRouter
 
 from ..protocol.errors import RequestError
 from ..protocol.fleet import Backlog, Health, ModelObject, WorkerList, WorkerObject
-from ..protocol.pages import WholeList
+from ..protocol.resources import WholeList
 from ..store import models, reports
 from .dependencies import Db
 

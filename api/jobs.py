@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Depends, Header
 
 from ..protocol.jobs import BatchRequest, DeletedJob, ErrorGroup, JobObject, JobRequest, ThroughputPoint
-from ..protocol.pages import Page, WholeList
+from ..protocol.resources import Page, WholeList
 from ..store import jobs, reports
 from .dependencies import After, Db, Limit, Owner, Parts
 from .job_view import describe, describe_all

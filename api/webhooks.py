@@ -10,7 +10,7 @@ from ..coordinator.addresses import check_url
 from ..coordinator.webhooks import send
 from ..protocol.errors import RequestError
 from ..protocol.ids import new_id
-from ..protocol.pages import Page, WholeList
+from ..protocol.resources import Page, WholeList
 from ..protocol.webhooks import (
     DeletedEndpoint,
     DeliveryAttempt,

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from .bodies.fields import Fields
-from .pages import Reply, Resource
+from .resources import ApiObject, Resource
 
 MAX_LIFETIME_SECONDS = 10 * 365 * 86_400
 
@@ -63,7 +63,7 @@ class UploadObject(Resource):
     file: FileObject | None = None
 
 
-class UploadPart(Reply):
+class UploadPart(ApiObject):
     id: str
     object: Literal["upload.part"] = "upload.part"
     created_at: int

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from .pages import Reply, Resource, WholeList
+from .resources import ApiObject, Resource, WholeList
 
 
 class ModelObject(Resource):
@@ -29,7 +29,7 @@ class WorkerObject(Resource):
     stats: dict[str, float]
 
 
-class Backlog(Reply):
+class Backlog(ApiObject):
     model: str
     rows: int = Field(description="Rows that are waiting or running, of all owners.")
     live_workers: int
@@ -39,5 +39,5 @@ class WorkerList(WholeList[WorkerObject]):
     backlog: list[Backlog]
 
 
-class Health(Reply):
+class Health(ApiObject):
     status: Literal["ok"] = "ok"

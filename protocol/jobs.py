@@ -10,7 +10,7 @@ from .bodies import Endpoint, full_path
 from .bodies.fields import Fields
 from .errors import LineError
 from .files import MAX_LIFETIME_SECONDS, ExpiresAfter
-from .pages import Page, Reply, Resource
+from .resources import ApiObject, Page, Resource
 from .states import Status
 from .warnings import JobWarning
 
@@ -111,21 +111,21 @@ class JobRequest(Submission):
         return self
 
 
-class RequestCounts(Reply):
+class RequestCounts(ApiObject):
     total: int
     completed: int
     failed: int
 
 
-class InputTokensDetails(Reply):
+class InputTokensDetails(ApiObject):
     cached_tokens: int
 
 
-class OutputTokensDetails(Reply):
+class OutputTokensDetails(ApiObject):
     reasoning_tokens: int
 
 
-class JobUsage(Reply):
+class JobUsage(ApiObject):
     input_tokens: int
     input_tokens_details: InputTokensDetails
     output_tokens: int
@@ -133,18 +133,18 @@ class JobUsage(Reply):
     total_tokens: int
 
 
-class JobErrors(Reply):
+class JobErrors(ApiObject):
     object: Literal["list"] = "list"
     data: list[LineError]
 
 
-class Progress(Reply):
+class Progress(ApiObject):
     rows_per_second: float | None
     seconds_left: float | None
     notice: str | None = Field(description="Why the job is not moving, such as a model with no live worker.")
 
 
-class Provenance(Reply):
+class Provenance(ApiObject):
     model: str
     revision: str
     dtype: str
@@ -202,7 +202,7 @@ class DeletedJob(Resource):
     deleted: bool = True
 
 
-class RowResponse(Reply):
+class RowResponse(ApiObject):
     status_code: int
     request_id: str
     body: dict[str, Any]
@@ -221,7 +221,7 @@ class ResultObject(Resource):
 ResultPage = Page[ResultObject]
 
 
-class ErrorGroup(Reply):
+class ErrorGroup(ApiObject):
     """Failed rows whose messages differ only in their numbers. The rest describes the first of them."""
 
     count: int
@@ -230,6 +230,6 @@ class ErrorGroup(Reply):
     message: str
 
 
-class ThroughputPoint(Reply):
+class ThroughputPoint(ApiObject):
     time: float
     rows: int = Field(description="How many rows had a result by then.")

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from .bodies.fields import Fields
 from .jobs import Url
-from .pages import Reply, Resource
+from .resources import ApiObject, Resource
 from .states import DeliveryState
 
 EventType = Literal["batch.completed", "batch.failed", "batch.cancelled", "batch.expired"]
@@ -53,7 +53,7 @@ class DeletedEndpoint(Resource):
     deleted: bool = True
 
 
-class EndpointTestResult(Reply):
+class EndpointTestResult(ApiObject):
     object: Literal["webhook_endpoint.test"] = "webhook_endpoint.test"
     webhook_endpoint_id: str
     event_type: EventType
@@ -61,12 +61,12 @@ class EndpointTestResult(Reply):
     success: Literal[True] = True
 
 
-class WebhookSecret(Reply):
+class WebhookSecret(ApiObject):
     object: Literal["webhook_secret"] = "webhook_secret"
     secret: str
 
 
-class DeliveryAttempt(Reply):
+class DeliveryAttempt(ApiObject):
     created_at: int
     status_code: int | None
     error: str | None

@@ -1,4 +1,4 @@
-"""OpenAI's shape for a list."""
+"""OpenAI's shapes for an object and for a list of them."""
 
 from collections.abc import Sequence
 from typing import Generic, Literal, Self, TypeVar
@@ -6,13 +6,13 @@ from typing import Generic, Literal, Self, TypeVar
 from pydantic import BaseModel, ConfigDict
 
 
-class Reply(BaseModel):
+class ApiObject(BaseModel):
     """Every field is always sent, and the OpenAPI document says so."""
 
     model_config = ConfigDict(frozen=True, json_schema_serialization_defaults_required=True)
 
 
-class Resource(Reply):
+class Resource(ApiObject):
     id: str
 
 
@@ -20,7 +20,7 @@ Item = TypeVar("Item")
 Listed = TypeVar("Listed", bound=Resource)
 
 
-class WholeList(Reply, Generic[Item]):
+class WholeList(ApiObject, Generic[Item]):
     object: Literal["list"] = "list"
     data: list[Item]
 
