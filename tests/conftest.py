@@ -11,8 +11,9 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported, which transformers does too
 
-for variable in [name for name in os.environ if name.startswith("BATCHYARD_")]:
-    del os.environ[variable]  # the tests must never reach a developer's own service
+for variable in [name for name in os.environ if name.startswith(("BATCHYARD_", "AWS_"))]:
+    del os.environ[variable]  # the tests must never reach a developer's own service or buckets
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 # A shell's background job ignores Ctrl-C, and the commands under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -48,6 +49,33 @@ def redis_server():
     server = Redis()
     yield server
     server.stop()
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    from support.buckets import S3Server
+
+    server = S3Server()
+    yield server
+    server.remove()
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """The URL of an empty folder in a bucket. This process and its children have the keys to it."""
+    for name, value in s3_server.environment().items():
+        monkeypatch.setenv(name, value)
+    return s3_server.new_url()
+
+
+@pytest.fixture(params=["disk", "s3"])
+def place(request, tmp_path):
+    """An empty folder of each kind."""
+    from support.buckets import InBucket, OnDisk
+
+    if request.param == "disk":
+        return OnDisk(tmp_path / "place")
+    return InBucket(request.getfixturevalue("s3_server"), request.getfixturevalue("bucket") + "/place")
 
 
 @pytest.fixture(params=["sqlite", "postgresql"])

@@ -36,13 +36,13 @@ def wait_for(condition, what="the condition", seconds=90, ignoring=()):
     raise TimeoutError(f"waited {seconds} s for {what}")
 
 
-def find_program(name, package):
+def find_program(name, package, installer="apt-get install"):
     """Debian keeps PostgreSQL's programs off the PATH. Under CI a missing program fails the test."""
     folders = [os.environ["PATH"], *map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True))]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return Path(found)
     stop = pytest.fail if os.environ.get("CI") else pytest.skip
-    return stop(f"{name} is not installed; get it with `apt-get install {package}`")
+    return stop(f"{name} is not installed; get it with `{installer} {package}`")
 
 
 class Redis:

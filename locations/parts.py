@@ -1,0 +1,158 @@
+"""A folder that takes the Parquet parts of one job, and of no other.
+
+Its other files are empty and have names that start with `_`, so that readers of Parquet pass them over.
+"""
+
+import secrets
+from collections.abc import Iterable
+from contextlib import suppress
+
+from .drivers import writer_of
+from .urls import WILDCARD, Entry, Location, LocationError
+
+MAX_PARTS = 100_000  # their numbers have five digits, so that their names sort
+SUCCESS = "_SUCCESS"
+_CLAIM = "_batchyard-"  # and the job's id
+_PARTIAL = ".partial"
+
+
+def part_name(number: int) -> str:
+    assert 0 <= number < MAX_PARTS
+    return f"part-{number:05}.parquet"
+
+
+def _claimant(name: str) -> str | None:
+    """The job whose claim a file of this name is."""
+    return name.removeprefix(_CLAIM) if name.startswith(_CLAIM) else None
+
+
+def unfinished_output(names: set[str]) -> str | None:
+    """The job that has yet to finish a folder with files of these names."""
+    return None if SUCCESS in names else min(_claims(names), default=None)
+
+
+def _claims(names: Iterable[str]) -> set[str]:
+    return {*filter(None, map(_claimant, names))}
+
+
+class PartsFolder:
+    def __init__(self, location: Location) -> None:
+        if WILDCARD.search(location.path) and location.scheme != "file":
+            raise LocationError(f"{location} has a wildcard, but the output is one folder", "invalid_url")
+        self.location = location
+        self._writer = writer_of(location)
+
+    def check(self, job: str | None = None) -> None:
+        """Refuses now what would otherwise fail after the work. `job` may have begun to write here."""
+        self._check_free(job)
+        self._check_above()
+        probe = self._partial("probe")
+        try:
+            self._writer.write(probe, [b"batchyard"])
+        except LocationError:
+            self._discard(probe)
+            raise
+        self._writer.remove(probe)
+
+    def claim(self, job: str) -> None:
+        """Each of two rivals writes its claim before it looks again, so at most one goes on."""
+        names = self._check_free(job)
+        if _claims(names) == {job}:
+            return
+        for name in sorted(names, reverse=True):
+            if name == SUCCESS or _claimant(name):  # of an output whose parts were deleted
+                self._writer.remove(self.location / name)
+        self._writer.write(self.location / (_CLAIM + job), [])
+        try:
+            self._check_free(job, claiming=True)
+            self._check_above()
+        except LocationError:
+            self._discard(self.location / (_CLAIM + job))
+            raise
+
+    def written(self) -> set[str]:
+        return {name for name in self._names() if not name.startswith(("_", "."))}
+
+    def write(self, number: int, chunks: Iterable[bytes]) -> None:
+        """The part appears whole or not at all, even while another process writes it too."""
+        partial = self._partial(part_name(number).removesuffix(".parquet"))
+        try:
+            self._writer.write(partial, chunks)
+            self._writer.move(partial, self.location / part_name(number))
+        except BaseException:
+            self._discard(partial)
+            raise
+
+    def finish(self, count: int) -> None:
+        """Says that all `count` parts are there, and removes what killed writers left."""
+        names = self._names()
+        if missing := [name for name in map(part_name, range(count)) if name not in names]:
+            raise LocationError(
+                f"{self.location / missing[0]} was removed after it was written", "storage_error"
+            )
+        for name in names:
+            if name.startswith("_") and name.endswith(_PARTIAL):
+                self._writer.remove(self.location / name)
+        self._writer.write(self.location / SUCCESS, [])
+
+    def release(self, job: str) -> None:
+        """Frees a folder in which the job wrote no part."""
+        if not self.written():
+            self._writer.remove(self.location / (_CLAIM + job))
+
+    def _names(self) -> set[str]:
+        return {entry.location.name for entry in self._writer.children(self.location)}
+
+    def _check_free(self, job: str | None, claiming: bool = False) -> set[str]:
+        """The names in the folder."""
+        if (found := self._writer.find(self.location)) and not found.is_folder:
+            raise _taken(f"{self.location} is a file, and not a folder")
+        entries = self._writer.children(self.location)
+        names = {entry.location.name for entry in entries}
+        claims = _claims(names)
+        if claims == {job} and not claiming:
+            return names
+        rivals = sorted(claims - {job})
+        occupant = self._occupant(entries)
+        if rivals and (occupant or claiming or SUCCESS not in names):
+            held = "holds the output" if SUCCESS in names else "is taken by the unfinished output"
+            raise _taken(f"{self.location} {held} of {rivals[0]}")
+        if occupant:
+            raise _taken(f"{self.location} is not empty: it holds {occupant}")
+        return names
+
+    def _occupant(self, entries: list[Entry], below: bool = False) -> Location | None:
+        """A file that a reader would take for a part, or the claim of a job that writes further down."""
+        for entry in entries:
+            name = entry.location.name
+            if name.startswith(("_", ".")) and not (below and _claimant(name)):
+                continue
+            if (
+                not entry.is_folder
+                or entry.location.resolved() != entry.location.parents[0].resolved() / name
+            ):
+                return entry.location
+            if found := self._occupant(self._writer.children(entry.location), below=True):
+                return found
+        return None
+
+    def _check_above(self) -> None:
+        """Parts in a folder below another job's would be read as that job's."""
+        for folder in self.location.resolved().parents:
+            try:
+                names = [entry.location.name for entry in self._writer.children(folder)]
+            except LocationError:  # the credentials may reach no higher
+                return
+            if jobs := _claims(names):
+                raise _taken(f"{self.location} is inside the output of {min(jobs)}")
+
+    def _partial(self, stem: str) -> Location:
+        return self.location / f"_{stem}-{secrets.token_hex(4)}{_PARTIAL}"
+
+    def _discard(self, file: Location) -> None:
+        with suppress(LocationError):
+            self._writer.remove(file)
+
+
+def _taken(problem: str) -> LocationError:
+    return LocationError(f"{problem}; give a new or empty folder", "output_taken")
