@@ -148,3 +148,12 @@ class Stack:
         """The job's results, in input order."""
         reply = self.client.get(f"/v1/jobs/{job_id}/export", params={"format": "jsonl"}).raise_for_status()
         return [json.loads(line) for line in reply.content.splitlines()]
+
+    def follow_cursor(self, job_id, **query):
+        """The results so far, in order of completion."""
+        while True:
+            page = self.get(f"/v1/jobs/{job_id}/results", **query)
+            yield from page["data"]
+            if not page["has_more"]:
+                return
+            query["after"] = page["last_id"]

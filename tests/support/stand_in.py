@@ -39,6 +39,9 @@ class StandIn:
     dimensions: int | None = None  # of vectors that look real; unset, a vector is one number eight times
     answer_tokens: int = ANSWER_TOKENS  # before the token that stops an answer
     tokenizer: str | None = None  # a hub name; unset, a token is a byte
+    pause: str | None = None  # while this file exists, no row is answered
+    mark: int = 0  # is each answer's `cached_tokens`, which so tells whose answer was stored
+    pulse: str | None = None  # after each step, this file's length is the number of requests in the engine
 
     def __call__(self, options):
         return StandInEngine(self)
@@ -137,7 +140,7 @@ class StandInEngine:
 
     def step(self):
         self.steps += 1
-        batch = list(self._next_batch())
+        batch = [] if self.config.pause and Path(self.config.pause).exists() else list(self._next_batch())
         if not self.config.tokenizer:
             self._obey(b" ".join(entry.prompt for _, entry, _ in batch))
         if self.config.gate and Path(self.config.gate).exists():
@@ -150,6 +153,9 @@ class StandInEngine:
                 del self.entries[key]
                 self.prompt_tokens += len(entry.request.token_ids)
                 results.append((key, self.answer(entry.request, entry.prompt)))
+        if self.config.pulse:
+            Path(self.config.pulse).touch()
+            os.truncate(self.config.pulse, self.pending)
         return results
 
     def answer(self, request, prompt):
@@ -160,7 +166,7 @@ class StandInEngine:
             return Pooled(np.full(self.info.output_size, zlib.crc32(prompt) / 2**32, np.float32))
         choices = tuple(self._choice(prompt, sampling, index) for index in range(sampling.n))
         scored = logprobs(request.token_ids[1:], sampling.logprobs) if sampling.prompt_logprobs else None
-        return Generated(choices, scored)
+        return Generated(choices, scored, self.config.mark)
 
     def stats(self):
         sequences, capacity = sum(entry.sequences for entry in self.entries.values()), self.config.capacity
