@@ -38,6 +38,7 @@ class EngineOptions:
     max_sequences: int | None = None
     max_step_tokens: int | None = None
     cache_tokens: int | None = None  # size of the KV cache
+    former_revision: str | None = None  # what version 0.1 recorded, which digested a folder in another way
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,10 +46,10 @@ class ModelInfo:
     """A loaded model's facts. Every field survives a trip through JSON."""
 
     kind: Kind
-    revision: str  # the hub's commit, or a digest of a folder's files
+    revision: str  # the hub's commit, or a digest of the files that are read from a folder
     dtype: Dtype
     backend: Backend
-    max_length: int  # prompt and answer together; each on its own for an encoder-decoder
+    max_length: int  # that this engine holds: prompt and answer together, or each for an encoder-decoder
     vocab_size: int
     template_hash: str | None = None  # None without a chat template
     encoder_decoder: bool = False
@@ -70,25 +71,22 @@ class ModelInfo:
     route: str | None = None
     stop_texts: list[str] = field(default_factory=list)
     unapplied: list[str] = field(default_factory=list)  # settings of generation_config.json that we lack
+    set_length: int | None = None  # the operator's length, where that is not the model's own
+    own_code: bool = False  # it runs code that it brought
+    former_revision: str | None = None  # that of EngineOptions, if it stands for these very files
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The facts that decide answers."""
+        return {name: value for name, value in asdict(self).items() if name not in _INCIDENTAL}
 
     @property
     def fingerprint(self) -> str:
         """Equal for two workers only if their answers may be mixed within one job."""
-        facts = asdict(self)
-        del facts["unapplied"]
-        facts = {name: value for name, value in facts.items() if (name, value) not in _UNSAID}
-        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()[:16]
 
 
-# Stored fingerprints were made without these fields, so each counts only where it says something.
-_UNSAID: list[tuple[str, object]] = [
-    ("input_format", None),
-    ("template_variables", {}),
-    ("keeps_template_end", True),
-    ("add_special_tokens", True),
-    ("route", None),
-    ("stop_texts", []),
-]
+_INCIDENTAL = ("backend", "max_length", "unapplied", "former_revision")  # one model's workers may differ here
 
 
 def as_message(role: str, text: str, input_format: InputFormat) -> dict[str, Any]:

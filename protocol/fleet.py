@@ -26,6 +26,7 @@ class WorkerObject(Resource):
     live: bool
     created_at: int
     seen_at: int
+    max_model_len: int = Field(description="The longest row that this worker can hold, in tokens.")
     stats: dict[str, float]
 
 

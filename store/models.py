@@ -4,25 +4,28 @@ import logging
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from sqlalchemy import Connection, Row, delete, exists, insert, or_, select, update
+from sqlalchemy import Connection, Row, delete, insert, select, update
 
-from ..engine.model_info import EngineOptions, Kind, ModelError, ModelInfo
-from ..protocol.errors import RequestError
+from ..engine.model_info import EngineOptions, Kind, ModelInfo
 from ..protocol.states import UNFINISHED
-from . import tables
+from . import identity, tables
+from .columns import NOW
 from .database import Database, insert_new
+from .errors import Conflict, NotFound
 from .tables import jobs, models, workers
-from .workers import LIVE_WORKERS, LONGEST
+from .workers import LIVE_WORKERS, LONGEST, Worker, WorkerStats, record
 
 log = logging.getLogger(__name__)
 
-_CHOSEN = {"backend": "backend", "dtype": "dtype", "max_model_len": "max_length"}  # option: the fact it sets
-# Facts that follow from a revision's files alone, which a later version may read better.
-_READINGS = {
-    *("sampling_defaults", "stop_texts", "normalized", "prompts", "default_prompt_name", "pool_prompt"),
-    *("lower_case", "input_format", "template_variables", "keeps_template_end", "add_special_tokens"),
-}
 _MODELS = select(models.c.name, models.c.info, models.c.created_at, LIVE_WORKERS, LONGEST)
+
+
+class Taken(Conflict):
+    """Workers that count as live serve another model under the name."""
+
+    def __init__(self, message: str, seen_at: float) -> None:
+        super().__init__(message)
+        self.seen_at = seen_at  # their latest heartbeat
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,36 +73,50 @@ def tokenizer_files(database: Database, name: str) -> dict[str, bytes]:
         return {file.name: file.data for file in found}
 
 
-def resuming(database: Database, name: str, options: EngineOptions) -> EngineOptions:
-    """What the operator left open stays as unfinished jobs began with it, whatever the default is now."""
+def resuming(
+    database: Database, name: str, options: EngineOptions, loaded: ModelInfo | None = None
+) -> EngineOptions:
+    """What the operator left open stays as unfinished jobs began with it, whatever the default is now.
+
+    Given what `options` have `loaded`, they change only if loading again would help.
+    """
     with database.read() as connection:
-        info = connection.scalar(select(models.c.info).where(models.c.name == name))
-        if info is None or not _has_unfinished_jobs(connection, name):
+        recorded = connection.scalar(select(models.c.info).where(models.c.name == name))
+        if recorded is None:
             return options
-    kept = {option: info[fact] for option, fact in _CHOSEN.items() if getattr(options, option) is None}
+        unfinished = _has_unfinished_jobs(connection, name)
+    kept = identity.kept_options(recorded, options, loaded) if unfinished else {}
     if kept:
-        facts = ", ".join(f"{_CHOSEN[option]} {value}" for option, value in kept.items())
+        facts = ", ".join(f"{option} {value}" for option, value in kept.items())
         log.info("%s has unfinished jobs, so it keeps %s", name, facts)
+    if identity.is_first_release(recorded):
+        kept["former_revision"] = recorded["revision"]
     return replace(options, **kept)
 
 
-def register(database: Database, name: str, info: ModelInfo, files: dict[str, bytes]) -> None:
-    """Serve `name` with this model from now on, unless that would mix two models within a job."""
+def register(
+    database: Database,
+    name: str,
+    info: ModelInfo,
+    files: dict[str, bytes],
+    first_beat: tuple[Worker, float] | None = None,
+) -> None:
+    """Serve `name` with this model from now on, unless unfinished jobs or live workers have another.
+
+    With `first_beat`, that worker counts as live from the same moment, for that many seconds.
+    """
     values = {"kind": info.kind, "fingerprint": info.fingerprint, "info": asdict(info)}
     with database.write() as connection:
         new = connection.scalar(insert_new(connection, models).values(name=name, **values).returning(models))
         if new is None:
             old = connection.execute(select(models).where(models.c.name == name).with_for_update()).one()
-            if old.info == values["info"]:
-                return
-            if old.fingerprint != info.fingerprint:
-                if _has_unfinished_jobs(connection, name):
-                    _check_jobs_can_go_on(name, old.info, info)
-                connection.execute(delete(workers).where(workers.c.model == name))
+            if new := old.fingerprint != info.fingerprint:
+                _retire(connection, name, old.info, info)
             connection.execute(update(models).where(models.c.name == name).values(values))
-            connection.execute(delete(tables.tokenizer_files).where(tables.tokenizer_files.c.model == name))
-        for filename, data in files.items():
+        for filename, data in files.items() if new else ():
             connection.execute(insert(tables.tokenizer_files).values(model=name, name=filename, data=data))
+        if first_beat:
+            record(connection, first_beat[0], WorkerStats(), first_beat[1])
 
 
 def remove(database: Database, name: str) -> None:
@@ -108,9 +125,9 @@ def remove(database: Database, name: str) -> None:
         if found is None:
             raise _unknown(connection, name)
         if found.live_workers:
-            raise RequestError(f"{name} has a live worker; stop it first")
+            raise Conflict(f"{name} has a live worker; stop it first")
         if _has_unfinished_jobs(connection, name):
-            raise RequestError(f"{name} has unfinished jobs; cancel them first")
+            raise Conflict(f"{name} has unfinished jobs; cancel them first")
         connection.execute(delete(models).where(models.c.name == name))
 
 
@@ -120,34 +137,38 @@ def _model(row: Row[Any]) -> Model:
     return Model(row.name, info, row.created_at, row.live_workers)
 
 
-def _check_jobs_can_go_on(name: str, recorded: dict[str, Any], info: ModelInfo) -> None:
-    before, now = asdict(ModelInfo(**recorded)), asdict(info)
-    changed = [key for key in now if before[key] != now[key] and key != "unapplied"]
-    free = set(_READINGS)
-    if info.kind == "generation" and before["template_hash"] is None:
-        free.add("template_hash")  # no row has been answered with another
-    upgraded = recorded.keys() < now.keys()  # an earlier version knew fewer facts
-    if refused := [key for key in changed if not (upgraded and key in free)]:
-        was = ", ".join(f"{key} {before[key]}" for key in refused)
-        raise ModelError(
-            f"{name} has unfinished jobs that began with {was}; start the worker as before, "
-            "finish or cancel those jobs, or serve this model under another name"
+def _retire(connection: Connection, name: str, recorded: identity.Recorded, info: ModelInfo) -> None:
+    """Make way for `info`, or refuse it."""
+    changed, unfinished = identity.differences(recorded, info), _has_unfinished_jobs(connection, name)
+    if unfinished and (obstacles := identity.obstacles(recorded, info)):
+        raise Conflict(
+            f"{name} has unfinished jobs that began with {identity.contrast(recorded, info, obstacles)}; "
+            "start it as before, finish or cancel those jobs, or serve this model under another name"
         )
-    if changed:
+    live = select(workers).where(workers.c.model == name, workers.c.expires_at > NOW)
+    if changed and (other := connection.execute(live.order_by(workers.c.seen_at.desc())).first()):
+        raise Taken(
+            f"{name} is being served with {identity.contrast(recorded, info, changed)}; start it like the "
+            f"worker on {other.host} (pid {other.pid}), stop {name}'s workers first, or use another name",
+            other.seen_at,
+        )
+    if unfinished and changed:
         log.warning(
             "this version reads %s's %s differently, and its unfinished jobs' remaining rows follow that",
             name,
             ", ".join(changed),
         )
+    for table in (workers, tables.tokenizer_files):
+        connection.execute(delete(table).where(table.c.model == name))
 
 
 def _has_unfinished_jobs(connection: Connection, name: str) -> bool:
-    uses_it = or_(jobs.c.model == name, jobs.c.reward_model == name)
-    return bool(connection.scalar(select(exists().where(jobs.c.status.in_(UNFINISHED), uses_it))))
+    pinned = connection.scalars(select(jobs.c.provenance).where(jobs.c.status.in_(UNFINISHED)).distinct())
+    return any(name in provenance for provenance in pinned.all())
 
 
-def _unknown(connection: Connection, name: str) -> RequestError:
+def _unknown(connection: Connection, name: str) -> NotFound:
     known = ", ".join(connection.scalars(select(models.c.name).order_by(models.c.name)))
     remedy = f"the served models are: {known}" if known else "no worker has registered a model yet"
     message = f'the model "{name[:200]}" is not served here; {remedy}'
-    return RequestError(message, status_code=404, code="model_not_found", param="model")
+    return NotFound(message, code="model_not_found", param="model")

@@ -4,7 +4,7 @@ import os
 import socket
 from dataclasses import asdict, dataclass
 
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import Connection, delete, func, select, update
 
 from ..engine.requests import Stats
 from .columns import NOW
@@ -35,15 +35,20 @@ class WorkerStats(Stats):
 def beat(database: Database, worker: Worker, stats: WorkerStats, live_seconds: float) -> bool:
     """False if the worker's model has been replaced or removed since it started."""
     current = select(models.c.fingerprint).where(models.c.name == worker.model).with_for_update(read=True)
-    values = {"seen_at": NOW, "expires_at": NOW + live_seconds, "stats": asdict(stats)}
-    values["max_length"] = worker.max_length
     with database.write() as connection:
         if connection.scalar(current) != worker.fingerprint:
             return False
-        if not connection.execute(update(workers).where(workers.c.id == worker.id).values(values)).rowcount:
-            place = {"id": worker.id, "model": worker.model, "host": socket.gethostname(), "pid": os.getpid()}
-            connection.execute(insert_new(connection, workers).values(place | values))
+        record(connection, worker, stats, live_seconds)
     return True
+
+
+def record(connection: Connection, worker: Worker, stats: WorkerStats, live_seconds: float) -> None:
+    """A heartbeat. The caller holds a lock on the model."""
+    values = {"seen_at": NOW, "expires_at": NOW + live_seconds, "stats": asdict(stats)}
+    values["max_length"] = worker.max_length
+    if not connection.execute(update(workers).where(workers.c.id == worker.id).values(values)).rowcount:
+        place = {"id": worker.id, "model": worker.model, "host": socket.gethostname(), "pid": os.getpid()}
+        connection.execute(insert_new(connection, workers).values(place | values))
 
 
 def leave(database: Database, worker: Worker) -> None:

@@ -6,21 +6,19 @@ import threading
 import time
 from contextlib import closing, suppress
 from dataclasses import asdict
-from functools import partial
 
 from ..engine.model_info import EngineOptions, ModelError
 from ..processes import logs
 from ..processes.stopping import stop_on_signal
 from ..processes.tickets import Tickets, consume, model_queue
-from ..protocol.ids import new_id
 from ..settings import Settings
-from ..store import models, schema, workers
+from ..store import schema, workers
 from ..store.database import UNAVAILABLE, Database
 from ..store.workers import Worker, WorkerStats
-from ..translation import Translator
 from .batch import Batch
 from .drain import Drain
-from .engine_process import EngineLost, EngineProcess, Loader, load_engine
+from .engine_process import Loader, load_engine
+from .joining import join
 
 log = logging.getLogger(__name__)
 
@@ -33,47 +31,17 @@ def run_worker(settings: Settings, name: str, options: EngineOptions, load: Load
     stopping = stop_on_signal()
     with closing(Database(settings)) as database, closing(Tickets(settings)) as tickets:
         schema.check(database)
-        resumed = models.resuming(database, name, options)
-        start_engine = partial(EngineProcess, settings, resumed, load)
-        with closing(start_engine()) as engine:
-            try:
-                _wait_for_load(engine, options, stopping)
-            except ModelError as error:
-                if resumed == options:
-                    raise
-                raise ModelError(
-                    f"{error} (until {name}'s unfinished jobs end or are cancelled, it runs with backend "
-                    f"{resumed.backend}, dtype {resumed.dtype} and max_length {resumed.max_model_len})"
-                ) from None
-            if engine.loaded is None:
-                return
-            info, files = engine.loaded.info, engine.loaded.tokenizer_files
-            translator = Translator(
-                name, info, files, max_n=settings.max_n, trust_remote_code=options.trust_remote_code
-            )
-            models.register(database, name, info, files)
-            worker = Worker(new_id("worker_"), name, info.fingerprint, info.max_length)
-            log.info(
-                "worker started",
-                extra={"worker": worker.id, "model": name, "backend": info.backend, "dtype": info.dtype},
-            )
-            batch = Batch(settings, translator, engine, start_engine)
+        if (joined := join(settings, database, name, options, load, stopping)) is None:
+            return
+        with closing(joined.engine):
+            worker = joined.worker
+            batch = Batch(settings, joined.translator, joined.engine, joined.start_engine)
             drain = Drain(settings, database, tickets, worker, batch)
             try:
                 tickets.offer(model_queue(name))  # for whatever queued up before
                 _Service(settings, database, worker, batch, drain, stopping).run()
             finally:
                 batch.engine.close()
-
-
-def _wait_for_load(engine: EngineProcess, options: EngineOptions, stopping: threading.Event) -> None:
-    try:
-        while engine.loaded is None and not stopping.is_set():
-            engine.receive(0.2)
-    except EngineLost as lost:
-        raise ModelError(
-            f"the engine {lost} while loading {options.model}; is there memory enough?"
-        ) from None
 
 
 class _Service:

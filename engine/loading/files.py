@@ -1,9 +1,7 @@
 """A model's files, in a folder or on the hub."""
 
 import contextlib
-import hashlib
 import json
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -12,7 +10,6 @@ from huggingface_hub import errors, hf_hub_download
 from ..model_info import EngineOptions, ModelError
 from .modules import list_modules
 
-_MODEL_SUFFIXES = {".safetensors", ".bin", ".json", ".jinja", ".model", ".txt", ".py"}
 _TOP_FILES = ("config.json", "modules.json", "adapter_config.json")
 
 
@@ -22,9 +19,10 @@ class ModelFiles:
     def __init__(self, options: EngineOptions) -> None:
         self.name = options.model
         self._trusted = options.trust_remote_code
-        self._folder = Path(self.name) if Path(self.name).is_dir() else None
+        self.folder = Path(self.name) if Path(self.name).is_dir() else None
+        self.found: set[Path] = set()  # those of a folder's files that have been asked for
         # Pinned by the first download, so that all files are of one revision.
-        self.commit = None if self._folder else self._first_download(options.revision).parent.name
+        self.commit = None if self.folder else self._first_download(options.revision).parent.name
         self.modules = list_modules(self.read_json, options)
         self.subfolder = self.modules[0].path if self.modules else ""
         if self.modules and self.modules[0].name != "Transformer" and not self.find("config.json"):
@@ -41,8 +39,11 @@ class ModelFiles:
 
     def find(self, name: str, folder: str | None = None) -> Path | None:
         name = str(PurePosixPath(self.subfolder if folder is None else folder, name))
-        if self._folder:
-            return path if (path := self._folder / name).is_file() else None
+        if self.folder:
+            if not (path := self.folder / name).is_file():
+                return None
+            self.found.add(path)
+            return path
         try:
             return Path(hf_hub_download(self.name, name, revision=self.commit))
         except errors.EntryNotFoundError:
@@ -61,18 +62,6 @@ class ModelFiles:
         message = f"{self.name} needs {what}, which batchyard cannot apply"
         return ModelError(f"{message}; {remedy}" if remedy else message)
 
-    def revision(self) -> str:
-        """The hub's commit, or for a folder a digest that is equal for equal copies."""
-        if self._folder is None:
-            assert self.commit
-            return self.commit
-        places = {"", *(module.path for module in self.modules)}
-        paths = sorted(
-            p for place in places for p in (self._folder / place).glob("*") if p.suffix in _MODEL_SUFFIXES
-        )
-        with ThreadPoolExecutor() as pool:
-            return hashlib.sha256(b"".join(pool.map(_digest, paths))).hexdigest()[:40]
-
     def _first_download(self, revision: str | None) -> Path:
         try:
             for name in _TOP_FILES[:-1]:
@@ -90,8 +79,3 @@ class ModelFiles:
                 f"{self.name} is neither a folder nor a model that the hub will give us; "
                 "check the name and the network, and set HF_TOKEN if it is private"
             ) from error
-
-
-def _digest(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return path.name.encode() + hashlib.file_digest(file, "sha256").digest()

@@ -11,7 +11,7 @@ from ..model_info import Backend, EngineOptions, Kind, ModelError, ModelInfo
 from ..networks.families import packing_obstacle
 from ..networks.heads import Pooler
 from ..sampling.rules import Rules
-from . import checkpoint, generation
+from . import checkpoint, digest, generation
 from .devices import announce, claim_device, default_dtype
 from .files import ModelFiles
 from .recipe import Recipe, read_recipe
@@ -65,19 +65,27 @@ def describe(options: EngineOptions, device: torch.device) -> Described:
     config, tokenizer = transformer.config, transformer.tokenizer
     template = tokenizer.chat_template
     recipe = read_recipe(files, kind, transformer, options.route, device)
+    facts = dict(recipe.facts)
+    if kind == "generation":
+        facts |= generation.read_facts(files, config, tokenizer, options)
+    own_length = checkpoint.max_length(config, recipe.max_length, replace(options, max_model_len=None))
+    classes = getattr(config, "auto_map", None) or files.read_json("tokenizer_config.json").get("auto_map")
+    own_code = bool(options.trust_remote_code and classes)
+    revision, former_revision = digest.revisions(files, config, tokenizer, own_code, options.former_revision)
     info = ModelInfo(
         kind=kind,
-        revision=files.revision(),
+        revision=revision,
         dtype=options.dtype or default_dtype(stated_dtype(config), device),
         backend=_choose_backend(config, kind, recipe, options),
         max_length=checkpoint.max_length(config, recipe.max_length, options),
         vocab_size=config.get_text_config().vocab_size,
         template_hash=hashlib.sha256(str(template).encode()).hexdigest()[:16] if template else None,
         encoder_decoder=kind == "generation" and config.is_encoder_decoder,
-        **recipe.facts,
+        set_length=None if options.max_model_len == own_length else options.max_model_len,
+        own_code=own_code,
+        former_revision=former_revision,
+        **facts,
     )
-    if kind == "generation":
-        info = replace(info, **generation.read_facts(files, config, tokenizer, options))
     return Described(files, config, info, tokenizer, recipe)
 
 
