@@ -17,6 +17,7 @@ from .model_info import EngineOptions, ModelError
 from .networks.steps import Obstacle
 from .requests import Failed, Request, Result, Stats
 from .scheduling.admission import refusal
+from .scheduling.regrowth import Regrowth
 from .scheduling.sequences import Pending
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ class Engine:
         self._by_key: dict[int, Pending] = {}
         self._by_request: dict[Request, Pending] = {}
         self._finished: dict[int, Result] = {}
+        self._regrowth = Regrowth()
         self._steps = self._prompt_tokens = self._cached_tokens = 0
 
     @classmethod
@@ -88,7 +90,10 @@ class Engine:
             except torch.OutOfMemoryError:
                 if not self._backend.shrink():
                     raise
-                log.warning("out of memory: going on with smaller steps")
+                self._regrowth.ran_out()
+                log.warning("out of memory: going on with smaller steps, for a while")
+            if self._regrowth.take_turn():
+                self._backend.grow()
         finished, self._finished = self._finished, {}
         return list(finished.items())
 
@@ -127,6 +132,7 @@ class Engine:
 
     def _deliver(self, pending: Pending, result: Result) -> None:
         self._forget(pending)
+        self._regrowth.finished_row()
         length = len(pending.request.token_ids)
         for index, key in enumerate(pending.keys):
             if not isinstance(result, Failed):

@@ -33,6 +33,9 @@ class Backend(Protocol):
     def shrink(self) -> bool:
         """Take back a step that ran out of memory, and halve the steps. False if they cannot shrink."""
 
+    def grow(self) -> None:
+        """Double the steps, up to their full size."""
+
     def occupancy(self) -> Occupancy: ...
 
 

@@ -26,7 +26,7 @@ class PaddedGeneration:
     def __init__(self, model: Any, sampler: Sampler, max_rows: int, max_step_tokens: int) -> None:
         self._model = model
         self._sampler = sampler
-        self._max_rows = max_rows
+        self._max_rows = self._full_rows = max_rows
         self._max_step_tokens = max_step_tokens
         self._accepted = accepted_inputs(model)
         names = ("cache", "past_key_values", "cache_params")
@@ -81,6 +81,9 @@ class PaddedGeneration:
             pending.choices.clear()
             self.add(pending)
         return len(pendings) > 1
+
+    def grow(self) -> None:
+        self._max_rows = min(2 * self._max_rows, self._full_rows)
 
     def occupancy(self) -> Occupancy:
         return Occupancy(len(self._running()), len(self._waiting), self._max_rows)

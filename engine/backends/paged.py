@@ -33,6 +33,7 @@ class PagedBackend:
         self, scheduler: Scheduler, runner: Runner, head: Head | Pooler, sampler: Sampler, overlap: bool
     ) -> None:
         self._scheduler = scheduler
+        self._full = (scheduler.max_sequences, scheduler.max_step_tokens)
         self._runner = runner
         self._head = head
         self._sampler = sampler
@@ -70,6 +71,11 @@ class PagedBackend:
         scheduler.max_step_tokens //= 2
         scheduler.max_sequences = min(scheduler.max_sequences, scheduler.max_step_tokens)
         return True
+
+    def grow(self) -> None:
+        scheduler, (sequences, tokens) = self._scheduler, self._full
+        scheduler.max_step_tokens = min(2 * scheduler.max_step_tokens, tokens)
+        scheduler.max_sequences = min(2 * scheduler.max_sequences, sequences)
 
     def occupancy(self) -> Occupancy:
         scheduler = self._scheduler

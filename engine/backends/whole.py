@@ -31,7 +31,7 @@ class WholeBackend:
         self._forward = forward
         self._take = take
         self._max_rows = max_rows
-        self._max_step_tokens = max_step_tokens
+        self._max_step_tokens = self._full_step_tokens = max_step_tokens
         self._waiting: deque[Pending] = deque()
         self._taken: list[Pending] = []
         self._in_flight: tuple[list[Pending], Download] | None = None
@@ -57,6 +57,9 @@ class WholeBackend:
         self._waiting.extendleft(reversed(self._taken))
         self._max_step_tokens = sum(len(pending.request.token_ids) for pending in self._taken) // 2
         return len(self._taken) > 1
+
+    def grow(self) -> None:
+        self._max_step_tokens = min(2 * max(self._max_step_tokens, 1), self._full_step_tokens)
 
     def occupancy(self) -> Occupancy:
         return Occupancy(

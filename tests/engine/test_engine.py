@@ -122,6 +122,50 @@ def test_running_out_of_memory_shrinks_the_step(expected, backend, device):
     assert refused
 
 
+def watch_steps(engine, refuses):
+    """The number of rows in each step from now on. A step whose number `refuses` runs out of memory."""
+    generates = engine.info.kind == "generation"
+    owner, name = (engine._sampler, "draw") if generates else (engine._backend, "_forward")
+    compute, sizes = getattr(owner, name), []
+
+    def watched(*arguments):
+        sizes.append(len(arguments[-1]))
+        if refuses(sizes[-1]):
+            raise torch.OutOfMemoryError
+        return compute(*arguments)
+
+    setattr(owner, name, watched)
+    return sizes
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"), [("llama", "packed"), ("llama", "padded"), ("bert", "packed")]
+)
+def test_steps_grow_back_once_there_is_memory_again_and_seldom_try_while_there_is_none(family, backend):
+    folder = tiny_model(family, "generation" if family == "llama" else "reward")
+    prompts = [random_ids(4, seed) for seed in range(1000)]
+    requests = [greedy(ids, 2) if family == "llama" else Request(ids) for ids in prompts]
+    engine, most = start_engine(folder, backend=backend), 16
+    sizes = watch_steps(engine, lambda rows: rows > most)
+    expected, full = engine.run(requests), sizes.copy()
+    assert max(full) == 16
+
+    most = 5
+    results = engine.run(requests)
+    refused = sum(size > most for size in sizes[len(full) :])
+    assert 3 < refused <= 8  # it tries again, but not after every 64 rows
+    most = 16
+    engine.run(requests)
+    sizes.clear()
+    results += engine.run(requests)
+    assert sizes == full
+    if family == "llama":
+        assert choices(results) == choices(expected) * 2
+    else:
+        scores = [[result.values for result in run] for run in (results, expected * 2)]
+        np.testing.assert_allclose(*scores, atol=1e-4)
+
+
 def test_an_encoder_out_of_memory_shrinks_its_step_until_one_row_is_too_much():
     folder = tiny_model("bert", "reward")
     engine = start_engine(folder, max_step_tokens=2048)
