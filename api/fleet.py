@@ -50,7 +50,7 @@ def get_readiness(database: Db, model: str | None = None) -> Health:
 
 def _describe_worker(worker: reports.ListedWorker) -> WorkerObject:
     times = {"created_at": int(worker.created_at), "seen_at": int(worker.seen_at)}
-    return WorkerObject.model_validate(asdict(worker) | times)
+    return WorkerObject.model_validate(asdict(worker) | times | {"max_model_len": worker.max_length})
 
 
 def _describe(model: models.Model) -> ModelObject:

@@ -99,8 +99,8 @@ def worker(settings: Settings, name: str, options: EngineOptions) -> None:
 def embedded_stack(
     settings: Settings, listener: socket.socket, models: Mapping[str, EngineOptions]
 ) -> Iterator[Supervisor]:
-    """Every part under one supervisor, once each model has a live worker."""
-    from ..store import models as registry
+    """Every part under one supervisor, once each model's worker has registered."""
+    from ..store.reports import list_workers
 
     parts = {"API": partial(api, settings, listener), "coordinator": partial(coordinator, settings)}
     if models:
@@ -108,11 +108,11 @@ def embedded_stack(
     with Supervisor(parts) as supervisor:
         with open_database(settings) as database:
             for wave in in_waves(models):
-                supervisor.add(
-                    {f"worker for {name}": partial(worker, settings, name, wave[name]) for name in wave}
-                )
-                while wave.keys() - {
-                    model.name for model in registry.list_all(database) if model.live_workers
+                earlier = {other.id for other in list_workers(database)}  # a dead one's pid may be used again
+                added = {f"worker for {name}": partial(worker, settings, name, wave[name]) for name in wave}
+                supervisor.add(added)
+                while {(socket.gethostname(), supervisor.pid_of(part)) for part in added} - {
+                    (new.host, new.pid) for new in list_workers(database) if new.id not in earlier
                 }:
                     supervisor.sleep()
         yield supervisor

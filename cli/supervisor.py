@@ -64,6 +64,10 @@ class Supervisor:
     def add(self, parts: Mapping[str, Part]) -> None:
         self._parts = {**self._parts, **parts}  # a new mapping, since the thread may be reading the old one
 
+    def pid_of(self, name: str) -> int | None:
+        """None until the part has started."""
+        return child.process.pid if (child := self._children.get(name)) else None
+
     def sleep(self, seconds: float = POLL_SECONDS) -> None:
         """Waits, or ends the command if a part cannot be kept running. The reason has been printed."""
         if self._stopping.wait(seconds):

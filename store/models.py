@@ -131,7 +131,7 @@ def remove(database: Database, name: str) -> None:
         connection.execute(delete(models).where(models.c.name == name))
 
 
-def _model(row: Row[Any]) -> Model:
+def _model(row: Row[*tuple[Any, ...]]) -> Model:
     info = ModelInfo(**row.info)
     info = replace(info, max_length=row.longest or info.max_length)
     return Model(row.name, info, row.created_at, row.live_workers)

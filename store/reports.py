@@ -39,6 +39,7 @@ class ListedWorker:
     model: str
     host: str
     pid: int
+    max_length: int
     created_at: float
     seen_at: float
     stats: Mapping[str, float]
@@ -96,7 +97,7 @@ def error_groups(database: Database, job: Job) -> list[ErrorGroup]:
 
 
 def list_workers(database: Database) -> list[ListedWorker]:
-    columns = workers.c["id", "model", "host", "pid", "created_at", "seen_at", "stats"]
+    columns = workers.c["id", "model", "host", "pid", "max_length", "created_at", "seen_at", "stats"]
     query = select(*columns, (workers.c.expires_at > NOW).label("live"))
     with database.read() as connection:
         return [

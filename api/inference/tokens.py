@@ -2,6 +2,7 @@
 
 import functools
 import json
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -99,7 +100,8 @@ def _choose(database: Database, name: str | None, *, chats: bool) -> models.Mode
 
 def _served(service: Service, name: str | None, *, chats: bool = False) -> ServedModel:
     model = _choose(service.database, name, chats=chats)
-    return _load(service.database, model.name, model.info.fingerprint, service.settings.trust_remote_code)
+    loaded = _load(service.database, model.name, model.info.fingerprint, service.settings.trust_remote_code)
+    return replace(loaded, info=model.info)  # whose length follows the workers that are live
 
 
 @functools.lru_cache(maxsize=8)

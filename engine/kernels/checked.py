@@ -111,7 +111,7 @@ class Checked:
             raise
         except Exception as error:  # a compiler or a driver may fail in any way
             fault = f"cannot run ({describe(error)})"
-        if self._device.type == "cuda":
+        if not _twins_can_serve(self._device):
             raise ModelError(
                 f"the GPU kernel `{name}` {fault}; "
                 "Triton needs a C compiler, Python.h and a GPU that it supports"
@@ -128,6 +128,10 @@ class Checked:
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._noise).to(self._device, self._dtype)
+
+
+def _twins_can_serve(device: torch.device) -> bool:
+    return device.type != "cuda"
 
 
 def describe(error: Exception) -> str:

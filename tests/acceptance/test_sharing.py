@@ -93,8 +93,10 @@ def test_workers_of_two_dtypes_never_share_a_job(stack):
     stack.kill(refused)
 
     stack.client.post(f"/v1/jobs/{job_id}/cancel").raise_for_status()
-    replaced, stack.worker = stack.worker, stack.start_stand_in("model", dtype="bfloat16", **ENGINE)
-    assert replaced.wait(120) != 0
-    stack.kill(replaced)
+    stack.worker.terminate()
+    assert stack.worker.wait(120) == 0
+    stack.kill(stack.worker)
+    stack.worker = stack.start_stand_in("model", dtype="bfloat16", **ENGINE)
+    stack.wait_until_ready("model")
     assert stack.wait_for_end(submit(stack, 4))["provenance"]["dtype"] == "bfloat16"
     assert stack.get(f"/v1/jobs/{job_id}")["provenance"]["dtype"] == "float32"

@@ -21,7 +21,8 @@ def saved_results(folder):
 def test_a_run_resumes_after_kill_9_and_ctrl_c_and_keeps_what_it_had(tmp_path):
     rows = [{"prompt": "Tell a story.", "id": f"{index:04}"} for index in range(ROWS)]
     write_rows(tmp_path / "rows.jsonl", rows)
-    command = ["run", "rows.jsonl", "-m", tiny_model(), "-o", "out.jsonl"]
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    command = ["run", "rows.jsonl", "-m", model, "-o", "out.jsonl"]
     command += ["-p", "max_tokens=32", "-p", "ignore_eos=true"]
     slowly = ["--max-sequences", "1"]  # tuning is no part of a job's identity
 
@@ -29,6 +30,7 @@ def test_a_run_resumes_after_kill_9_and_ctrl_c_and_keeps_what_it_had(tmp_path):
         first.wait_for(lambda: saved_results(tmp_path), ignoring=sqlite3.OperationalError)
         first.signal(signal.SIGKILL)
     after_kill = saved_results(tmp_path)
+    (model / "notes.txt").write_text("Nor is a file that loading does not read.")
 
     # A lease that was waited out, and not released, would hold this run up for an hour.
     with running(tmp_path, *BATCHYARD, *command, *slowly, BATCHYARD_LEASE_SECONDS="3600") as second:

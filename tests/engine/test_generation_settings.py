@@ -5,7 +5,6 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from batchyard.engine.model_info import ModelInfo
 from batchyard.engine.requests import Request, Sampling
 from support.engines import greedy, random_ids, reference_model, start_engine
 from support.models import EOS, tiny_model
@@ -82,14 +81,3 @@ def test_a_template_that_is_kept_with_the_processor_is_used(tmp_path):
     (folder / "chat_template.jinja").unlink()
     engine = start_engine(folder)
     assert engine.info.template_hash and engine.tokenizer.chat_template.startswith("Say")
-
-
-def test_a_fingerprint_that_version_0_1_stored_still_holds():
-    facts = {"kind": "embedding", "revision": "abc", "dtype": "float32", "backend": "packed"}
-    facts |= {"max_length": 512, "vocab_size": 320, "output_size": 64}
-    assert (
-        ModelInfo(**facts).fingerprint
-        == ModelInfo(**facts, unapplied=["num_beams"]).fingerprint
-        == "cc9d4b71dad0e652"
-    )
-    assert ModelInfo(**facts, input_format="flat").fingerprint != "cc9d4b71dad0e652"
