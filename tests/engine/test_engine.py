@@ -155,6 +155,7 @@ def test_steps_grow_back_once_there_is_memory_again_and_seldom_try_while_there_i
     refused = sum(size > most for size in sizes[len(full) :])
     assert 3 < refused <= 8  # it tries again, but not after every 64 rows
     most = 16
+    engine.run(requests)  # the wait is by now 1,024 rows
     engine.run(requests)
     sizes.clear()
     results += engine.run(requests)
