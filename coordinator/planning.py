@@ -3,7 +3,7 @@
 import logging
 import sqlite3
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 
 from sqlalchemy import Connection
@@ -63,7 +63,9 @@ def lack_of_room(settings: Settings, connection: Connection, owner: str, new_row
     return past_limit("your jobs would have too many rows queued", "max_queued_rows", limit)
 
 
-def plan_next(settings: Settings, database: Database) -> Job | None:
+def plan_next(
+    settings: Settings, database: Database, on_shards: Callable[[str], None] = lambda _: None
+) -> Job | None:
     """Plan one waiting job, if there is one. After a crash the whole plan is simply made again."""
     job = plans.claim(database, settings.lease_seconds)
     if job is None:
@@ -71,6 +73,8 @@ def plan_next(settings: Settings, database: Database) -> Job | None:
     try:
         with _renewing(database, job, settings.lease_seconds):
             job = _plan(settings, database, job)
+        if job.status is Status.IN_PROGRESS:
+            on_shards(job.model)
         if job.dry_run or job.status is Status.FAILED:
             retention.remove_rows(database, job.number)
         log.info("job planned", extra={"job": job.id, "status": job.status, "rows": job.total})

@@ -20,8 +20,21 @@ from .addresses import check_url, resolve
 
 log = logging.getLogger(__name__)
 
+RECEIVERS_PER_LOOK = 16  # a look reads the whole backlog
 
-def send_due(settings: Settings, database: Database, receiver: Receiver) -> None:
+
+def send_due(settings: Settings, database: Database) -> None:
+    """Send one delivery after another, until none can be claimed."""
+    while sum(
+        _send_to(settings, database, receiver)
+        for receiver in deliveries.receivers_due(database)[:RECEIVERS_PER_LOOK]
+    ):
+        pass
+
+
+def _send_to(settings: Settings, database: Database, receiver: Receiver) -> int:
+    """Return how many attempts were made."""
+    count = 0
     lease_seconds = settings.webhook_timeout_seconds + settings.lease_seconds
     while delivery := deliveries.claim(database, receiver, lease_seconds):
         secrets = delivery.secrets or [
@@ -34,6 +47,8 @@ def send_due(settings: Settings, database: Database, receiver: Receiver) -> None
             log.warning("webhook failed", extra=fields | {"error": attempt.error})
         else:
             log.info("webhook delivered", extra=fields)
+        count += 1
+    return count
 
 
 async def send(settings: Settings, url: str, event: Mapping[str, Any], secrets: Sequence[str]) -> Attempt:

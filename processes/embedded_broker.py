@@ -1,6 +1,7 @@
 """The broker that needs no server: kombu's SQLAlchemy transport, on a SQLite file of its own."""
 
 import sqlite3
+from functools import cached_property
 from queue import Empty
 from typing import Any
 
@@ -14,18 +15,19 @@ _PEEK = """
 
 class Channel(base.Channel):
     def _engine_from_config(self) -> Engine:
-        engine = create_engine(self.connection.client.hostname, connect_args={"timeout": 30})
+        engine = create_engine(self.connection.client.hostname, connect_args={"timeout": 30}, max_overflow=-1)
         event.listen(engine, "connect", _prepare)
         return engine
 
+    @cached_property
+    def _watcher(self) -> Any:
+        """A connection of the channel's own. It goes back to the pool when the channel is collected."""
+        return self.session.bind.raw_connection()
+
     def _get(self, queue: str, timeout: float | None = None) -> Any:
         # kombu's own look takes the write lock and goes through the ORM: 4% of a core for each idle process.
-        connection = self.session.bind.raw_connection()
-        try:
-            if not connection.execute(_PEEK, (queue,)).fetchall():
-                raise Empty
-        finally:
-            connection.close()
+        if not self._watcher.execute(_PEEK, (queue,)).fetchall():
+            raise Empty
         message = super()._get(queue)
         self.session.query(self.message_cls).filter_by(visible=False).delete()  # kombu would keep them all
         self.session.commit()
@@ -34,7 +36,6 @@ class Channel(base.Channel):
 
 class Transport(base.Transport):
     Channel = Channel
-    polling_interval = 0.05
 
 
 def _prepare(connection: sqlite3.Connection, _: object) -> None:

@@ -8,19 +8,28 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from celery import Celery
+from kombu.asynchronous import set_event_loop
 
 from ..settings import Settings
 from .logs import reason
+from .pool import Pool
 
 log = logging.getLogger(__name__)
 
-PLAN_QUEUE = "batchyard.plan"
 _PUBLISH_OPTIONS = {"socket_timeout": 1, "socket_connect_timeout": 1, "max_retries": 0}
 _CONSUME_OPTIONS = {"socket_timeout": 10, "socket_connect_timeout": 5, "socket_keepalive": True}
+_building = threading.Lock()
+
+
+def task_queue(name: str) -> str:
+    return f"batchyard.{name}"
 
 
 def model_queue(model: str) -> str:
-    return f"batchyard.model.{model}"
+    return task_queue(f"model.{model}")
+
+
+PLAN_QUEUE = task_queue("plan")
 
 
 class Tickets:
@@ -31,7 +40,7 @@ class Tickets:
         self._thread = ThreadPoolExecutor(1, "tickets")
         self._wanted: dict[str, int] = {}
         self._connection = self._app.connection_for_write(transport_options=_PUBLISH_OPTIONS)
-        self._failing = False
+        self.failing = False  # the last try did not reach the broker
 
     def offer(self, queue: str, consumers: int = 1) -> None:
         """See that the queue holds a ticket for each of its consumers. If it fails, the sweep retries."""
@@ -47,9 +56,12 @@ class Tickets:
             while self._wanted:
                 self._top_up(*self._wanted.popitem())
         except Exception as error:  # each transport has errors of its own, and none may reach the caller
-            if not self._failing:
-                log.warning("cannot reach the broker; jobs wait for it", extra={"error": reason(error)})
-            self._failing = True
+            if not self.failing:
+                log.warning(
+                    "cannot reach the broker; work goes on, but starts later", extra={"error": reason(error)}
+                )
+            self.failing = True
+            self._wanted.clear()  # or offers would pile up behind a frozen broker's timeouts
             self._connection.collect()
             self._connection = self._connection.clone()
 
@@ -57,29 +69,60 @@ class Tickets:
         queued = self._connection.default_channel.queue_declare(queue).message_count
         for _ in range(wanted - queued):
             self._app.send_task(_task_name(queue), queue=queue, connection=self._connection, retry=False)
-        self._failing = False
+        self.failing = False
 
 
-def consume(settings: Settings, queue: str, task: Callable[[], None]) -> None:
-    """Run `task` for each ticket, one at a time, in a background thread that lasts as long as the process."""
+class Consumer:
+    """A Celery worker for one queue, in a background thread that lasts as long as the process."""
 
-    def work() -> None:
+    def __init__(
+        self, settings: Settings, queue: str, task: Callable[[], None], slots: int, poll_seconds: float
+    ) -> None:
+        self._settings = settings
+        self._queue = queue
+        self._task = task
+        self._slots = slots
+        self._poll_seconds = poll_seconds
+        self._pool: Pool | None = None
+
+    def run_without_tickets(self, count: int) -> None:
+        """Start up to `count` tasks here, as far as slots are free."""
+        while count and self._pool and self._pool.try_start(self._task):
+            count -= 1
+
+    def work(self) -> None:
         while True:  # Celery returns after an error that it does not expect, and has logged it
-            app = celery_app(settings)
+            app = celery_app(self._settings)
+            if not self._settings.broker_url:
+                app.conf.broker_transport_options = {"polling_interval": self._poll_seconds}
             app.set_current()
-            app.task(name=_task_name(queue), shared=False)(task)
-            app.WorkController(
-                hostname=f"batchyard@{uuid.uuid4().hex}",
-                queues=[queue],
-                pool_cls="solo",  # a busy worker reads no ticket that an idle one could use
-                concurrency=1,
-                without_gossip=True,
-                without_mingle=True,
-                without_heartbeat=True,
-            ).start()
+            app.task(name=_task_name(self._queue), shared=False)(self._on_ticket)
+            with _building:
+                set_event_loop(None)  # or it would share the event loop of a consumer in another thread
+                worker = app.WorkController(
+                    hostname=f"batchyard@{uuid.uuid4().hex}",
+                    queues=[self._queue],
+                    pool_cls=Pool,
+                    concurrency=self._slots,
+                    without_gossip=True,
+                    without_mingle=True,
+                    without_heartbeat=True,
+                )
+            self._pool = worker.pool
+            worker.start()
             time.sleep(1)
 
-    threading.Thread(target=work, name="celery", daemon=True).start()
+    def _on_ticket(self) -> None:
+        self._task()  # Celery reads a task's signature and name, which not every callable has
+
+
+def consume(
+    settings: Settings, queue: str, task: Callable[[], None], slots: int = 1, poll_seconds: float = 0.05
+) -> Consumer:
+    """Run `task` for each ticket, `slots` at a time. A busy process leaves the tickets to others."""
+    consumer = Consumer(settings, queue, task, slots, poll_seconds)
+    threading.Thread(target=consumer.work, name="celery", daemon=True).start()
+    return consumer
 
 
 def celery_app(settings: Settings) -> Celery:
@@ -92,6 +135,7 @@ def celery_app(settings: Settings) -> Celery:
         task_ignore_result=True,
         task_acks_late=False,  # leases give redelivery; a late ack would run a long task twice
         worker_prefetch_multiplier=1,
+        worker_enable_prefetch_count_reduction=False,  # it would count the tasks of other queues too
         worker_enable_remote_control=True,  # without it, a worker never consumes again after Redis restarts
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,
@@ -101,4 +145,4 @@ def celery_app(settings: Settings) -> Celery:
 
 
 def _task_name(queue: str) -> str:
-    return "plan" if queue == PLAN_QUEUE else "drain"
+    return "drain" if queue.startswith(model_queue("")) else queue.removeprefix(task_queue(""))

@@ -1,12 +1,14 @@
 """The webhook outbox: what is owed to whom, and each try at it."""
 
 import base64
+import random
 import secrets
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from sqlalchemy import Connection, insert, select, update
+from sqlalchemy import Connection, func, insert, select, update
 
 from ..protocol.ids import new_id
 from ..protocol.states import DeliveryState, Status
@@ -17,6 +19,9 @@ from .tables import deliveries, delivery_attempts, endpoints, webhook_secrets
 
 GIVE_UP_SECONDS = 24 * 3600
 MAX_PAUSE_SECONDS = 3600
+# Over all coordinators, so that a slow receiver holds up only itself.
+SENDERS_PER_URL = 4
+SENDERS_PER_OWNER = 64
 _DUE = deliveries.c.next_attempt_at <= NOW
 
 
@@ -116,16 +121,57 @@ def _owe(connection: Connection, **values: object) -> str:
     return delivery_id
 
 
-_RECEIVERS = select(deliveries.c.owner, deliveries.c.url).where(_DUE).distinct()
+_RECEIVER = deliveries.c.owner, deliveries.c.url
+_BY_RECEIVER = select(*_RECEIVER, func.count()).group_by(*_RECEIVER)
+_DUE_COUNTS = _BY_RECEIVER.where(_DUE)
+_SENDING_COUNTS = _BY_RECEIVER.where(deliveries.c.lease_expires_at > NOW)
+
+
+class _Senders:
+    """The deliveries that are being sent."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.to_receiver: Counter[Receiver] = Counter()
+        self.for_owner: Counter[str] = Counter()
+        for owner, url, count in connection.execute(_SENDING_COUNTS):
+            self.add(Receiver(owner, url), count)
+
+    def add(self, receiver: Receiver, count: int) -> None:
+        self.to_receiver[receiver] += count
+        self.for_owner[receiver.owner] += count
+
+    def room(self, receiver: Receiver) -> int:
+        at_url = SENDERS_PER_URL - self.to_receiver[receiver]
+        return max(min(at_url, SENDERS_PER_OWNER - self.for_owner[receiver.owner]), 0)
+
+
+def waiting(database: Database) -> int:
+    """How many deliveries could be claimed now."""
+    with database.read() as connection:
+        due = connection.execute(_DUE_COUNTS).all()
+        if not due:
+            return 0
+        senders = _Senders(connection)
+    before = senders.for_owner.total()
+    for owner, url, count in due:
+        receiver = Receiver(owner, url)
+        senders.add(receiver, min(count, senders.room(receiver)))
+    return senders.for_owner.total() - before
 
 
 def receivers_due(database: Database) -> list[Receiver]:
+    """Those with a delivery to claim: the least busy first, and equals at random, to spread the senders."""
     with database.read() as connection:
-        return [Receiver(*record) for record in connection.execute(_RECEIVERS)]
+        due = [Receiver(owner, url) for owner, url, _ in connection.execute(_DUE_COUNTS)]
+        senders = _Senders(connection)
+    return sorted(
+        filter(senders.room, due),
+        key=lambda each: (senders.for_owner[each.owner], senders.to_receiver[each], random.random()),
+    )
 
 
 def claim(database: Database, receiver: Receiver, lease_seconds: float) -> Delivery | None:
-    """The receiver's oldest due delivery. It falls due again after `lease_seconds`, should the sender die."""
+    """The receiver's oldest due delivery, unless a cap is met. It falls due again should the sender die."""
     oldest = (
         select(deliveries, NOW.label("now"), *endpoints.c["secret", "old_secret", "old_secret_expires_at"])
         .outerjoin(endpoints)
@@ -134,10 +180,16 @@ def claim(database: Database, receiver: Receiver, lease_seconds: float) -> Deliv
         .limit(1)
     )
     with database.write() as connection:
+        if not database.embedded:  # an owner's claims take turns, or two could both take its last place
+            turn = func.hashtext(f"batchyard.deliveries.{receiver.owner!a}")
+            connection.execute(select(func.pg_advisory_xact_lock(turn)))
         due = connection.execute(oldest.with_for_update(skip_locked=True, of=deliveries)).first()
-        if due is None:
+        if due is None or not _Senders(connection).room(receiver):
             return None
-        leased = update(deliveries).values(attempts=due.attempts + 1, next_attempt_at=NOW + lease_seconds)
+        end = NOW + lease_seconds
+        leased = update(deliveries).values(
+            attempts=due.attempts + 1, next_attempt_at=end, lease_expires_at=end
+        )
         connection.execute(leased.where(deliveries.c.id == due.id))
     old_secret = due.old_secret if (due.old_secret_expires_at or 0) > due.now else None
     signing = [secret for secret in (due.secret, old_secret) if secret]
@@ -155,7 +207,8 @@ def record(database: Database, delivery: Delivery, attempt: Attempt, first_pause
     pending = update(deliveries).where(
         deliveries.c.id == delivery.id, deliveries.c.state == DeliveryState.PENDING
     )
+    settled = pending.values(state=state, next_attempt_at=next_attempt_at, lease_expires_at=None)
     with database.write() as connection:
-        if connection.execute(pending.values(state=state, next_attempt_at=next_attempt_at)).rowcount:
+        if connection.execute(settled).rowcount:
             values = {"delivery_id": delivery.id, "status_code": attempt.status_code, "error": attempt.error}
             connection.execute(insert(delivery_attempts).values(values))

@@ -267,6 +267,7 @@ deliveries = Table(
     _counter("attempts"),
     _created_at(),
     Column("next_attempt_at", Double, index=True),  # null unless pending
+    Column("lease_expires_at", Double, index=True),  # null unless it is being sent
 )
 
 delivery_attempts = Table(

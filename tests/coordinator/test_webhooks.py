@@ -2,18 +2,17 @@
 
 import asyncio
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 from batchyard.coordinator import addresses, webhooks
 from batchyard.coordinator.planning import plan_next
-from batchyard.coordinator.sweep import Coordinator
-from batchyard.processes.tickets import Tickets
 from batchyard.protocol.errors import RequestError
 from batchyard.settings import Settings
 from batchyard.store import deliveries, endpoints, jobs, tables
 from support.receiver import Receiver
-from support.servers import free_port, wait_for
+from support.servers import free_port
 from support.yard import OWNER, SPEC
 
 LOCAL = Settings(webhook_allow="127.0.0.1")
@@ -42,8 +41,7 @@ def send(url, settings=LOCAL):
 
 
 def send_due(yard):
-    for receiver in deliveries.receivers_due(yard.database):
-        webhooks.send_due(LOCAL, yard.database, receiver)
+    webhooks.send_due(LOCAL, yard.database)
 
 
 def unwrap(call, secret):
@@ -158,18 +156,24 @@ def test_failures_back_off_are_logged_and_can_be_replayed_after_a_day(yard):
     assert len({(call.headers["webhook-id"], call.body) for call in receiver.calls}) == 1
 
 
-def test_a_slow_receiver_delays_nobody_else(yard):
-    patient = yard.settings.model_copy(
-        update={"webhook_allow": ["127.0.0.1"], "webhook_timeout_seconds": 600}
-    )
-    coordinator = Coordinator(patient, yard.database, Tickets(patient))
-    with Receiver() as receiver:
-        for _ in range(10):
-            ended_job(yard, f"{receiver.url}/slow")
-            coordinator.sweep()
-        quick = ended_job(yard, receiver.url)
-        wait_for(lambda: coordinator.sweep() or receiver.calls_about(quick.id), "the quick receiver's event")
-        assert len(receiver.calls) <= 5
-        wait_for(lambda: yard.count(tables.delivery_attempts) == 1)
-        receiver.answer_slow_calls()
-        wait_for(lambda: yard.count(tables.delivery_attempts) == 11)
+def test_racing_senders_keep_to_the_caps_and_a_dead_one_gives_its_place_back(yard, monkeypatch):
+    monkeypatch.setattr(deliveries, "SENDERS_PER_OWNER", 6)
+    first, second = (deliveries.Receiver(OWNER, f"https://hooks.test/{path}") for path in "ab")
+    for receiver in [first, second] * 6:
+        ended_job(yard, receiver.url)
+
+    def race(receiver):
+        with ThreadPoolExecutor(8) as threads:
+            return [
+                *filter(None, threads.map(deliveries.claim, [yard.database] * 8, [receiver] * 8, [60] * 8))
+            ]
+
+    assert deliveries.waiting(yard.database) == 6
+    assert len(race(first)) == 4
+    assert (deliveries.waiting(yard.database), deliveries.receivers_due(yard.database)) == (2, [second])
+    answered, _ = race(second)
+    assert (deliveries.waiting(yard.database), deliveries.receivers_due(yard.database)) == (0, [])
+    deliveries.record(yard.database, answered, deliveries.Attempt(500, "refused"), 60)
+    assert deliveries.waiting(yard.database) == 1
+    yard.change(tables.deliveries, lease_expires_at=1, next_attempt_at=1)
+    assert deliveries.waiting(yard.database) == 6
