@@ -10,15 +10,18 @@ from ..protocol.bodies.generation import ChatBody
 from ..protocol.bodies.replies import ChatChoice, ChatCompletion, FinishReason, ReplyMessage, ReplyToolCall
 from ..protocol.warnings import Remark
 from . import answers, conversations, grammars, prompts, remarks
+from .batching import Tokenizing
 from .logprobs import chat_logprobs
 from .records import Origin, Prepared, Prompt, Reply, ServedModel, Usage, generation_fields, new_id
 from .replies import Call, Parts, Reader
 from .sampling import sampling_for
 
 
-def prepare(model: ServedModel, body: ChatBody, origin: Origin) -> Prepared:
-    continues = body.continue_final_message
-    rendered = conversations.render_request(model, body, add_generation_prompt=not continues)
+def prepare(model: ServedModel, body: ChatBody, origin: Origin) -> Tokenizing[Prepared]:
+    continues, reach = body.continue_final_message, prompts.reach(model, body)
+    rendered = yield from conversations.render_request(
+        model, body, reach=reach, add_generation_prompt=not continues
+    )
     max_tokens = body.max_completion_tokens or body.max_tokens
     prompt = prompts.from_ids(model, body, rendered.encoded, max_tokens)
     reply_format = conversations.chat_template(model, tools=bool(body.tools)).reply_format

@@ -9,12 +9,13 @@ from ..protocol.bodies.generation import CompletionBody
 from ..protocol.bodies.replies import Completion, CompletionChoice
 from ..protocol.errors import RequestError
 from . import answers, grammars, prompts, remarks
+from .batching import Tokenizing, each
 from .logprobs import completion_logprobs
 from .records import Origin, Prepared, Prompt, Reply, ServedModel, Usage, generation_fields
 from .sampling import sampling_for
 
 
-def prepare(model: ServedModel, body: CompletionBody, origin: Origin) -> Prepared:
+def prepare(model: ServedModel, body: CompletionBody, origin: Origin) -> Tokenizing[Prepared]:
     sources = as_list(body.prompt)
     if len(sources) * body.n > MAX_INPUTS:
         raise RequestError(f'the prompts times "n" make more than {MAX_INPUTS:,} choices', param="n")
@@ -23,7 +24,7 @@ def prepare(model: ServedModel, body: CompletionBody, origin: Origin) -> Prepare
         message = '"echo" with "logprobs" is not supported: an encoder-decoder does not predict its prompt'
         raise RequestError(message, param="echo")
     hold = grammars.for_completion(body)
-    inputs = [prompts.from_input(model, body, source, body.max_tokens) for source in sources]
+    inputs = yield from each(prompts.from_input(model, body, source, body.max_tokens) for source in sources)
     settings = partial(
         sampling_for, max_tokens=body.max_tokens, logprobs=body.logprobs, prompt_logprobs=score_prompt
     )

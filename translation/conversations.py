@@ -8,9 +8,11 @@ from ..protocol.bodies.generation import ChatBody
 from ..protocol.bodies.messages import FunctionTool, Message
 from ..protocol.errors import RequestError
 from ..protocol.warnings import Remark
+from .batching import Tokenizing
 from .chat_templates import ChatTemplate
+from .encoding import Encoded, encode_chat
+from .excerpts import Reach
 from .records import ServedModel
-from .tokenizer import Encoded
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,15 +39,18 @@ def render(
     tools: Sequence[FunctionTool] = (),
     variables: Mapping[str, Any] | None = None,
     *,
+    reach: Reach,
     add_generation_prompt: bool = False,
     continue_final_message: bool = False,
     add_special_tokens: bool | None = None,
-) -> Rendered:
+) -> Tokenizing[Rendered]:
     template = chat_template(model, tools=bool(tools))
     fit = template.fit(messages, tools, variables or {}, add_generation_prompt=add_generation_prompt)
     turns, declared = fit.form.apply(messages, tools)
-    text, encoded = model.tokenizer.encode_chat(
+    text, encoded = yield from encode_chat(
+        model.tokenizer,
         turns,
+        reach,
         add_generation_prompt=add_generation_prompt,
         continue_final_message=continue_final_message,
         add_special_tokens=bool(add_special_tokens),
@@ -56,15 +61,18 @@ def render(
     return Rendered(text, encoded, (unread,) * fit.drops_names)
 
 
-def render_request(model: ServedModel, body: ChatBody, *, add_generation_prompt: bool) -> Rendered:
+def render_request(
+    model: ServedModel, body: ChatBody, *, reach: Reach, add_generation_prompt: bool
+) -> Tokenizing[Rendered]:
     template = chat_template(model, tools=bool(body.tools))
     # Our own guide to tools invites a call, so it is left out where none may be made.
     shows_tools = body.tools and (body.callable_tools or template.form.tools_in != "first text")
-    rendered = render(
+    rendered = yield from render(
         model,
         body.messages,
         body.tools if body.tools and shows_tools else (),
         _template_variables(body, template),
+        reach=reach,
         add_generation_prompt=add_generation_prompt,
         continue_final_message=body.continue_final_message,
         add_special_tokens=body.add_special_tokens,

@@ -12,10 +12,11 @@ from ..protocol.bodies.pooling import EmbeddingBody
 from ..protocol.bodies.replies import EmbeddingList
 from ..protocol.errors import RequestError
 from . import framing, prompts, remarks
+from .batching import Tokenizing, each
 from .records import Origin, Prepared, Prompt, Reply, ServedModel, Usage
 
 
-def prepare(model: ServedModel, body: EmbeddingBody, origin: Origin) -> Prepared:
+def prepare(model: ServedModel, body: EmbeddingBody, origin: Origin) -> Tokenizing[Prepared]:
     info, sources = model.info, as_list(body.input)
     if body.dimensions and body.dimensions > info.output_size:
         message = f'"dimensions" is {body.dimensions:,}, but the model\'s vectors have {info.output_size:,}'
@@ -23,11 +24,12 @@ def prepare(model: ServedModel, body: EmbeddingBody, origin: Origin) -> Prepared
     if "" in sources:
         raise RequestError('"input" has an empty text', code="invalid_value", param="input")
     if isinstance(sources[0], str):
-        inputs = [framing.frame(model, body, str(source)) for source in sources]
-        pool_from = framing.unpooled_tokens(model, body)
+        inputs = yield from each(framing.frame(model, body, str(source)) for source in sources)
+        pool_from = yield from framing.unpooled_tokens(model, body)
     else:
         framing.refuse_prefix(body, "token ids")
-        inputs, pool_from = [prompts.from_input(model, body, source) for source in sources], 0
+        inputs = yield from each(prompts.from_input(model, body, source) for source in sources)
+        pool_from = 0
     requests = tuple(Request(prompt.token_ids, pool_from=pool_from, scope=origin.scope) for prompt in inputs)
     return Prepared(requests, partial(_reply, model, body, inputs), remarks.on_inputs(inputs))
 

@@ -7,9 +7,10 @@ from itertools import takewhile
 from ..engine.model_info import PAIR_ROLES, as_message
 from ..protocol.bodies.pooling import PoolingBody
 from ..protocol.errors import RequestError
-from . import prompts
+from . import encoding, prompts
+from .batching import Tokenizing, each
+from .encoding import Encoded
 from .records import Prompt, ServedModel
-from .tokenizer import Encoded
 
 _FILLERS = ("0", "1 2 3 4")  # what two prompts that hold these have in common is the template's own
 
@@ -34,17 +35,21 @@ def refuse_prefix(body: PoolingBody, given: str) -> None:
         raise RequestError(f'"prompt_name" applies to text, not to {given}', param="prompt_name")
 
 
-def frame(model: ServedModel, body: PoolingBody, text: str, document: str | None = None) -> Prompt:
+def frame(
+    model: ServedModel, body: PoolingBody, text: str, document: str | None = None
+) -> Tokenizing[Prompt]:
     """With the model's prefix before `text`, or as a system message."""
     if not takes_messages(model):
-        return prompts.from_text(model, _with_default(model, body), prefix(model, body) + text, document)
+        text = prefix(model, body) + text
+        return (yield from prompts.from_text(model, _with_default(model, body), text, document))
     texts = [text] if document is None else [text, document]
-    whole = _render(model, body, texts)
+    whole = yield from _render(model, body, texts)
     prompt = prompts.from_ids(model, body, whole)
     if not (prompt.truncated_tokens and model.info.keeps_template_end):
         return prompt
     # The model is read at the template's last token, and told its task by the first. So text goes instead.
-    first, second = (_render(model, body, [filler] * len(texts)).token_ids for filler in _FILLERS)
+    filled = yield from each(_render(model, body, [filler] * len(texts)) for filler in _FILLERS)
+    first, second = (encoded.token_ids for encoded in filled)
     kept = prompt.token_ids
     if body.truncate == "left":
         start = _common_start(first, second)[: len(kept)]
@@ -53,12 +58,16 @@ def frame(model: ServedModel, body: PoolingBody, text: str, document: str | None
     return replace(prompt, token_ids=kept[: len(kept) - len(end)] + end)
 
 
-def unpooled_tokens(model: ServedModel, body: PoolingBody) -> int:
+def unpooled_tokens(model: ServedModel, body: PoolingBody) -> Tokenizing[int]:
     """If pooling skips the prefix: its tokens with a leading [CLS], but without a closing [SEP]."""
     text, tokenizer = prefix(model, body), model.tokenizer
     if model.info.pool_prompt or takes_messages(model) or not text:
         return 0
-    ids = tokenizer.encode(text, add_special_tokens=_with_default(model, body).add_special_tokens).token_ids
+    reach, special = (
+        encoding.counting_reach(model.info.max_length),
+        _with_default(model, body).add_special_tokens,
+    )
+    ids = (yield from encoding.encode(tokenizer, text, None, reach, special)).token_ids
     return len(ids) - (bool(ids) and ids[-1] in tokenizer.special_tokens)
 
 
@@ -68,19 +77,22 @@ def _with_default(model: ServedModel, body: PoolingBody) -> PoolingBody:
     return body
 
 
-def _render(model: ServedModel, body: PoolingBody, texts: Sequence[str]) -> Encoded:
+def _render(model: ServedModel, body: PoolingBody, texts: Sequence[str]) -> Tokenizing[Encoded]:
     info, instruction = model.info, prefix(model, body)
     assert info.input_format
     turns = [("system", instruction)] if instruction else []
     turns += zip(PAIR_ROLES if len(texts) == 2 else ("user",), texts, strict=True)
     variables = dict(info.template_variables)
-    return model.tokenizer.encode_chat(
+    _, encoded = yield from encoding.encode_chat(
+        model.tokenizer,
         [as_message(role, text, info.input_format) for role, text in turns],
+        prompts.reach(model, body),
         add_generation_prompt=variables.pop("add_generation_prompt", False),
         continue_final_message=variables.pop("continue_final_message", False),
         add_special_tokens=bool(body.add_special_tokens),
         variables=variables,
-    )[1]
+    )
+    return encoded
 
 
 def _common_start(first: Sequence[int], second: Sequence[int]) -> tuple[int, ...]:

@@ -4,16 +4,24 @@ from collections.abc import Sequence
 
 from ..protocol.bodies.fields import Body
 from ..protocol.errors import RequestError
+from . import encoding
+from .batching import Tokenizing
+from .encoding import Encoded
+from .excerpts import Reach
 from .records import Prompt, ServedModel
-from .tokenizer import Encoded
+
+
+def reach(model: ServedModel, body: Body) -> Reach:
+    length = model.info.max_length
+    return Reach(length, body.truncate) if body.truncate else encoding.counting_reach(length)
 
 
 def from_input(
     model: ServedModel, body: Body, source: str | Sequence[int], answer_tokens: int | None = 0
-) -> Prompt:
+) -> Tokenizing[Prompt]:
     """`answer_tokens` is the room that a cut leaves for the answer; None if the caller set no length."""
     if isinstance(source, str):
-        return from_text(model, body, source, None, answer_tokens)
+        return (yield from from_text(model, body, source, None, answer_tokens))
     if body.add_special_tokens:
         raise RequestError(
             '"add_special_tokens" applies to text, not to token ids', param="add_special_tokens"
@@ -30,15 +38,13 @@ def from_ids(model: ServedModel, body: Body, whole: Encoded, answer_tokens: int 
 
 def from_text(
     model: ServedModel, body: Body, text: str, pair: str | None, answer_tokens: int | None = 0
-) -> Prompt:
-    special = body.add_special_tokens
-    encoded = whole = model.tokenizer.encode(text, pair, add_special_tokens=special)
+) -> Tokenizing[Prompt]:
+    tokenizer, special = model.tokenizer, body.add_special_tokens
+    encoded = whole = yield from encoding.encode(tokenizer, text, pair, reach(model, body), special)
     length = _fitting_length(model, body, whole, answer_tokens)
     if length < whole.count:
         assert body.truncate
-        encoded = model.tokenizer.encode_cut(
-            text, pair, add_special_tokens=special, length=length, side=body.truncate
-        )
+        encoded = encoding.cut(tokenizer, whole, length, body.truncate)
     return Prompt(
         tuple(encoded.token_ids),
         None if encoded.token_type_ids is None else tuple(encoded.token_type_ids),

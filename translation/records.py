@@ -76,13 +76,14 @@ class Usage:
     def of(
         cls, prompts: Sequence[Prompt], results: Sequence[Generated | Pooled], reasoning_tokens: int = 0
     ) -> "Usage":
-        choices = [choice for result in results if isinstance(result, Generated) for choice in result.choices]
-        return cls(
-            prompt_tokens=sum(len(prompt.token_ids) for prompt in prompts),
-            completion_tokens=sum(len(choice.token_ids) for choice in choices),
-            cached_tokens=sum(result.cached_tokens for result in results),
-            reasoning_tokens=reasoning_tokens,
-        )
+        prompt_tokens = completion_tokens = cached_tokens = 0
+        for prompt in prompts:
+            prompt_tokens += len(prompt.token_ids)
+        for result in results:
+            cached_tokens += result.cached_tokens
+            if isinstance(result, Generated):
+                completion_tokens += sum(len(choice.token_ids) for choice in result.choices)
+        return cls(prompt_tokens, completion_tokens, cached_tokens, reasoning_tokens)
 
     def of_input(self) -> InputUsage:
         return {

@@ -28,11 +28,12 @@ from ..protocol.bodies.responses import (
 )
 from ..protocol.errors import RequestError
 from . import chat
+from .batching import Tokenizing
 from .records import Origin, Prepared, Reply, ServedModel, new_id
 
 
-def prepare(model: ServedModel, body: ResponsesBody, origin: Origin) -> Prepared:
-    prepared = chat.prepare(model, _as_chat(body), origin)
+def prepare(model: ServedModel, body: ResponsesBody, origin: Origin) -> Tokenizing[Prepared]:
+    prepared = yield from chat.prepare(model, _as_chat(body), origin)
     sampling = prepared.requests[0].sampling
     assert sampling
 

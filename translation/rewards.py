@@ -10,33 +10,34 @@ from ..protocol.bodies.pooling import PoolingBody, RerankBody, RewardBody
 from ..protocol.bodies.replies import RankedDocument, Ranking, RewardList
 from ..protocol.errors import RequestError
 from . import conversations, framing, prompts, remarks
+from .batching import Tokenizing, each
 from .records import Origin, Prepared, Prompt, Reply, ServedModel, Usage
 
 Speech = str | Sequence[Message]  # a prompt or a response
 
 
-def prepare(model: ServedModel, body: RewardBody, origin: Origin) -> Prepared:
+def prepare(model: ServedModel, body: RewardBody, origin: Origin) -> Tokenizing[Prepared]:
     if body.input is not None:
         framing.refuse_prefix(body, "input that is already rendered")
-        inputs = [prompts.from_input(model, body, source) for source in as_list(body.input)]
+        inputs = yield from each(prompts.from_input(model, body, source) for source in as_list(body.input))
     elif body.messages is not None:
         several = [item for item in body.messages if isinstance(item, list)]
         one = [item for item in body.messages if isinstance(item, Message)]
-        inputs = [_exchange(model, body, [], messages) for messages in several or [one]]
+        inputs = yield from each(_exchange(model, body, [], messages) for messages in several or [one])
     else:
         assert body.prompt is not None and body.responses
-        inputs = [_exchange(model, body, body.prompt, response) for response in body.responses]
+        inputs = yield from each(_exchange(model, body, body.prompt, response) for response in body.responses)
     return Prepared(_requests(inputs, origin), partial(_reply, model, inputs), remarks.on_inputs(inputs))
 
 
-def prepare_rerank(model: ServedModel, body: RerankBody, origin: Origin) -> Prepared:
+def prepare_rerank(model: ServedModel, body: RerankBody, origin: Origin) -> Tokenizing[Prepared]:
     if model.info.output_size != 1:
         message = (
             f'"{model.name}" has {model.info.output_size} labels, but ranking needs one; use /v1/rewards'
         )
         raise RequestError(message, param="model")
     documents = [document if isinstance(document, str) else document.text for document in body.documents]
-    inputs = [_exchange(model, body, body.query, document) for document in documents]
+    inputs = yield from each(_exchange(model, body, body.query, document) for document in documents)
     return Prepared(
         _requests(inputs, origin),
         partial(_ranking, model, body, documents, inputs),
@@ -51,18 +52,23 @@ def _requests(inputs: Sequence[Prompt], origin: Origin) -> tuple[Request, ...]:
     )
 
 
-def _conversation(model: ServedModel, body: PoolingBody, messages: Sequence[Message]) -> Prompt:
+def _conversation(model: ServedModel, body: PoolingBody, messages: Sequence[Message]) -> Tokenizing[Prompt]:
     framing.refuse_prefix(body, "a conversation")
     tools = (body.tools or ()) if isinstance(body, RewardBody) else ()
     given = body.chat_template_kwargs if isinstance(body, RewardBody) else None
     variables = conversations.checked_variables(given, conversations.chat_template(model, tools=bool(tools)))
-    rendered = conversations.render(
-        model, messages, tools, variables, add_special_tokens=body.add_special_tokens
+    rendered = yield from conversations.render(
+        model,
+        messages,
+        tools,
+        variables,
+        reach=prompts.reach(model, body),
+        add_special_tokens=body.add_special_tokens,
     )
     return prompts.from_ids(model, body, rendered.encoded)
 
 
-def _exchange(model: ServedModel, body: PoolingBody, prompt: Speech, response: Speech) -> Prompt:
+def _exchange(model: ServedModel, body: PoolingBody, prompt: Speech, response: Speech) -> Tokenizing[Prompt]:
     asked, answered = _as_messages(prompt, "user"), _as_messages(response, "assistant")
     # Preference data often repeats the prompt in each response, at times behind a system message.
     start = next((at for at in (0, 1) if answered[at : at + len(asked)] == asked), None)
@@ -72,7 +78,7 @@ def _exchange(model: ServedModel, body: PoolingBody, prompt: Speech, response: S
         asked, answered = answered[:-1], answered[-1:]
     takes_pairs = model.tokenizer.chat_template is None or model.info.input_format
     if not (asked and takes_pairs):
-        return _conversation(model, body, asked + answered)
+        return (yield from _conversation(model, body, asked + answered))
     beyond_text = isinstance(body, RewardBody) and (body.tools or body.chat_template_kwargs)
     if beyond_text or any(message.tool_calls for message in asked + answered):
         raise RequestError(
@@ -81,7 +87,7 @@ def _exchange(model: ServedModel, body: PoolingBody, prompt: Speech, response: S
             param="tools",
         )
     first, second = ("\n\n".join(message.text for message in side) for side in (asked, answered))
-    return framing.frame(model, body, first, second)
+    return (yield from framing.frame(model, body, first, second))
 
 
 def _as_messages(speech: Speech, role: str) -> list[Message]:

@@ -9,17 +9,18 @@ from ..engine.requests import Pooled
 from ..protocol.bodies.pooling import PoolingBody, RerankBody, ScoreBody
 from ..protocol.bodies.replies import Score, ScoreList
 from . import rewards
+from .batching import Tokenizing, each
 from .records import Origin, Prepared, Reply, ServedModel, Usage, new_id
 
 
-def prepare(model: ServedModel, body: ScoreBody, origin: Origin) -> Prepared:
+def prepare(model: ServedModel, body: ScoreBody, origin: Origin) -> Tokenizing[Prepared]:
     common = body.model_dump(include=set(PoolingBody.model_fields))
-    rankings = [
+    rankings = yield from each(
         rewards.prepare_rerank(
             model, RerankBody.model_validate(common | {"query": query, "documents": documents}), origin
         )
         for query, documents in body.groups
-    ]
+    )
 
     def build_reply(results: Sequence[Pooled]) -> Reply:
         left = iter(results)

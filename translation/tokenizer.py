@@ -1,19 +1,23 @@
 """A model's tokenizer, rebuilt from its saved files. It needs no hub, no weights and as a rule no torch."""
 
-import copy
 import functools
 import inspect
+import json
+import os
 import re
 import tempfile
+import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Required, TypedDict, Unpack
 
-from ..engine.model_info import ModelError
+from tokenizers.models import Unigram
 
-_LEAST_END_CHARACTERS = 2**15
-_SEAM_TOKENS = 1000  # where a text is broken, the nearest tokens may differ from the whole text's
+from ..engine.model_info import ModelError
+from .seams import Seams
+from .special_tokens import Cut, Joined, Layout, Part
+
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 # A byte-level vocabulary spells a visible Latin-1 byte as itself, and the others as U+0100 and up.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -26,17 +30,6 @@ class TextError(ValueError):
     """This text or conversation cannot be turned into tokens."""
 
 
-@dataclass(frozen=True, slots=True)
-class Encoded:
-    token_ids: Sequence[int]
-    token_type_ids: Sequence[int] | None = None  # only for a sentence pair
-    unread_tokens: int = 0  # an estimate for the middle of a huge text, which token_ids leaves out
-
-    @property
-    def count(self) -> int:
-        return len(self.token_ids) + self.unread_tokens
-
-
 class ChatOptions(TypedDict, total=False):
     add_generation_prompt: Required[bool]
     continue_final_message: bool
@@ -45,18 +38,18 @@ class ChatOptions(TypedDict, total=False):
 
 
 class Tokenizer:
-    """Gives the ids that `AutoTokenizer` gives. Only `encode_cut` is unsafe beside other threads.
+    """Gives the ids that `AutoTokenizer` gives, to any number of threads."""
 
-    Tokenizing a text takes 200 times its size in memory. Of one far past `max_length`, it reads the ends.
-    """
-
-    def __init__(
-        self, files: Mapping[str, bytes], max_length: int, *, trust_remote_code: bool = False
-    ) -> None:
-        self._max_length = max_length
+    def __init__(self, files: Mapping[str, bytes], *, trust_remote_code: bool = False) -> None:
         self._wrapped = wrapped = _load(files, trust_remote_code)
         self._backend = wrapped.backend_tokenizer if wrapped.is_fast and not _has_code(files) else None
-        self._clear_limits()
+        if self._backend:  # a tokenizer.json may have these switched on, and transformers leaves them on
+            self._backend.no_padding()
+            self._backend.no_truncation()
+        self.sanitizes: bool = bool(getattr(wrapped, "sanitize_control_tokens", False))
+        # transformers changes the tokenizer's settings when it encodes. The back end alone changes nothing.
+        self._lock = nullcontext() if self._backend and not self.sanitizes else threading.Lock()
+        self._layout = functools.cache(functools.partial(Layout, self._backend))
         self.chat_template: str | None = _default_template(wrapped.chat_template)
         self.response_template: dict[str, Any] | None = getattr(wrapped, "response_template", None)
         self.bos_token: str | None = wrapped.bos_token
@@ -68,56 +61,53 @@ class Tokenizer:
         self.special_tokens: dict[int, str] = {
             token_id: token.content for token_id, token in added.items() if token.special
         }
-        self._anchor = list(self.encode("a", add_special_tokens=False).token_ids)
+        self._anchor = self.ids(["a"])[0]
         self._anchor_length = len(self.decode(self._anchor))
         self._byte_level = self._backend is not None and "ByteLevel" in repr(self._backend.decoder)
         self._reserved_names = set(inspect.signature(wrapped.apply_chat_template).parameters) - {"documents"}
         self.token_bytes = functools.cache(self._token_bytes)
 
-    def within(self, max_length: int) -> "Tokenizer":
-        """The same tokenizer, for a model of another length."""
-        other = copy.copy(self)
-        other._max_length = max_length
-        return other
+    @functools.cached_property
+    def seams(self) -> Seams | None:
+        """None for a tokenizer that runs its own code."""
+        with self._lock:
+            return Seams(self._backend) if self._backend else None
 
-    def encode(
-        self, text: str, pair: str | None = None, *, add_special_tokens: bool | None = None
-    ) -> Encoded:
-        """By default, text that already begins with BOS is taken to be rendered, and gets nothing added."""
-        _check_unicode(text, pair or "")
-        return self._encode(text, pair, self._wants_special_tokens(text, add_special_tokens))
+    def ids(self, texts: list[str]) -> list[list[int]]:
+        """With no special tokens added. As a rule, other threads run meanwhile."""
+        with self._lock:
+            if self._backend:
+                return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+            return [self._wrapped(text, add_special_tokens=False, verbose=False).input_ids for text in texts]
 
-    def encode_cut(
-        self, text: str, pair: str | None, *, add_special_tokens: bool | None, length: int, side: str
-    ) -> Encoded:
-        """Like `encode`, cut to `length`. Added special tokens stay; a pair's longer text is cut first."""
-        special = self._wants_special_tokens(text, add_special_tokens)
-        self._wrapped.truncation_side = side
-        try:
-            return self._encode(text, pair, special, truncation=True, max_length=length)
-        finally:
-            self._clear_limits()
+    def join(self, parts: Sequence[Part], special: bool, cut: Cut | None = None) -> Joined:
+        """One text or a pair as the model reads it."""
+        if len(parts) == 1 and not (special or cut):
+            return parts[0].token_ids, None
+        with self._lock:
+            if self._backend:
+                return self._layout(texts=len(parts), special=special).join(parts, cut)
+            length, self._wrapped.truncation_side = cut or (None, "right")
+            # As a batch of one, which is how sentence-transformers calls it: alone, an empty pair is no pair.
+            batch = self._wrapped(
+                *([part.text] for part in parts),
+                add_special_tokens=special,
+                truncation=bool(cut),
+                max_length=length,
+                return_token_type_ids=len(parts) > 1,
+                verbose=False,
+            )
+        return batch["input_ids"][0], batch["token_type_ids"][0] if len(parts) > 1 else None
 
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Unpack[ChatOptions]) -> str:
         return str(self._apply_template(messages, options, tokenize=False))
 
-    def encode_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        add_special_tokens: bool = False,
-        **options: Unpack[ChatOptions],
-    ) -> tuple[str, Encoded]:
-        """The rendered conversation, and its ids."""
-        text = self.render_chat(messages, **options)
-        encoded = self.encode(text, add_special_tokens=add_special_tokens)
-        if getattr(self._wrapped, "sanitize_control_tokens", False) and not add_special_tokens:
-            if encoded.unread_tokens:  # only the template can tell users' text from its own, and it reads all
-                raise TextError(
-                    f"the conversation has {len(text):,} characters, far more than the model takes"
-                )
-            return text, Encoded(self._apply_template(messages, options, tokenize=True))
-        return text, encoded
+    def sanitized_chat(
+        self, messages: Sequence[Mapping[str, Any]], **options: Unpack[ChatOptions]
+    ) -> list[int]:
+        """The ids of a conversation in whose texts special tokens are plain text."""
+        with self._lock:
+            return list(self._apply_template(messages, options, tokenize=True))
 
     def template_for(self, *, tools: bool) -> str:
         """The source of the chat template. A few models keep a second one for conversations with tools."""
@@ -129,7 +119,8 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of these ids, special tokens included."""
-        return str(self._wrapped.decode(list(token_ids)))
+        with self._lock:
+            return str(self._wrapped.decode(list(token_ids)))
 
     def decode_continuation(self, token_ids: Sequence[int]) -> str:
         """The text that these ids add to an earlier one: SentencePiece drops a text's first space."""
@@ -162,44 +153,6 @@ class Tokenizer:
             return bytes.fromhex(byte[1])
         return self.decode_continuation([token_id]).encode()
 
-    def _wants_special_tokens(self, text: str, choice: bool | None) -> bool:
-        if choice is not None:
-            return choice
-        return not (self.bos_token and text.startswith(self.bos_token))
-
-    def _encode(self, text: str, pair: str | None, special: bool, **cut: Any) -> Encoded:
-        text, unread = self._ends(text)
-        if pair is None:
-            return Encoded(self._ids(text, special, **cut), None, unread)
-        pair, unread_of_pair = self._ends(pair)
-        # As a batch of one, which is how sentence-transformers calls it: alone, an empty `pair` is no pair.
-        batch = self._wrapped(
-            [text], [pair], add_special_tokens=special, return_token_type_ids=True, verbose=False, **cut
-        )
-        return Encoded(batch["input_ids"][0], batch["token_type_ids"][0], unread + unread_of_pair)
-
-    def _ids(self, text: str, special: bool, **cut: Any) -> list[int]:
-        if self._backend and not cut:  # transformers' wrapper would double the time
-            return list(self._backend.encode(text, add_special_tokens=special).ids)
-        return list(self._wrapped(text, add_special_tokens=special, verbose=False, **cut)["input_ids"])
-
-    def _ends(self, text: str) -> tuple[str, int]:
-        """The text less any middle that no cut could keep, and about how many tokens that middle has."""
-        size = max(_LEAST_END_CHARACTERS, 8 * self._max_length)
-        while len(text) > 4 * size:
-            ends = text[:size], text[-size:]
-            counts = [len(self._ids(end, special=False)) for end in ends]
-            if min(counts) > self._max_length + _SEAM_TOKENS:
-                return "".join(ends), sum(counts) * (len(text) - 2 * size) // (2 * size)
-            size *= 2
-        return text, 0
-
-    def _clear_limits(self) -> None:
-        """A tokenizer.json may have padding and truncation switched on, and transformers leaves them on."""
-        if self._backend:
-            self._backend.no_padding()
-            self._backend.no_truncation()
-
 
 def _has_code(files: Mapping[str, bytes]) -> bool:
     return any(name.endswith(".py") for name in files)
@@ -208,6 +161,8 @@ def _has_code(files: Mapping[str, bytes]) -> bool:
 def _load(files: Mapping[str, bytes], trust_remote_code: bool) -> Any:
     import transformers  # takes seconds, which a process that never tokenizes should not pay
 
+    # A thread for each core would save no work, and would take those cores from the engine.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if _has_code(files) and not trust_remote_code:
         raise ModelError(
             "this model's tokenizer runs its own code; allow that with BATCHYARD_TRUST_REMOTE_CODE"
@@ -219,18 +174,19 @@ def _load(files: Mapping[str, bytes], trust_remote_code: bool) -> Any:
             path.write_bytes(content)
         if "tokenizer.json" in files and not _has_code(files):
             # A saved tokenizer.json holds all that the model's own class set up. AutoTokenizer imports torch.
-            return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+            tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+            _restore_scores(tokenizer.backend_tokenizer, files["tokenizer.json"])
+            return tokenizer
         return transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+
+
+def _restore_scores(backend: Any, saved: bytes) -> None:
+    """tokenizers may read a score's last digit wrongly, and Unigram then splits `-------` in another way."""
+    if isinstance(backend.model, Unigram) and backend.to_str(pretty=True).encode() != saved:
+        model = json.loads(saved)["model"]
+        pieces = [(piece, score) for piece, score in model["vocab"]]
+        backend.model = Unigram(pieces, model["unk_id"], model.get("byte_fallback", False))
 
 
 def _default_template(templates: str | Mapping[str, str] | None) -> str | None:
     return templates.get("default") if isinstance(templates, Mapping) else templates
-
-
-def _check_unicode(*texts: str) -> None:
-    try:
-        for text in texts:
-            text.encode()
-    except UnicodeEncodeError as error:
-        half = ascii(error.object[error.start])[1:-1]
-        raise TextError(f"the text holds half of a surrogate pair, {half}; mend or remove it") from None

@@ -11,10 +11,11 @@ from ..protocol.bodies import ENDPOINT_KINDS, Endpoint, parse_body
 from ..protocol.bodies.generation import GenerationBody
 from ..protocol.errors import RequestError
 from . import chat, completions, embeddings, remarks, responses, rewards, scores
+from .batching import Tokenizing, each, run
 from .records import Order, Origin, Prepared, Reply, ServedModel
 from .tokenizer import TextError, Tokenizer
 
-_ROUTES: Mapping[Endpoint, Callable[[ServedModel, Any, Origin], Prepared]] = {
+_ROUTES: Mapping[Endpoint, Callable[[ServedModel, Any, Origin], Tokenizing[Prepared]]] = {
     "/v1/chat/completions": chat.prepare,
     "/v1/completions": completions.prepare,
     "/v1/responses": responses.prepare,
@@ -26,7 +27,10 @@ _ROUTES: Mapping[Endpoint, Callable[[ServedModel, Any, Origin], Prepared]] = {
 
 
 class Translator:
-    """Translates for one model, on one thread. Both methods raise `RequestError` for a row that must fail."""
+    """Translates for one model. One thread may prepare while another replies.
+
+    A row that must fail gives a `RequestError`.
+    """
 
     def __init__(
         self,
@@ -37,22 +41,18 @@ class Translator:
         max_n: int,
         trust_remote_code: bool = False,
     ) -> None:
-        tokenizer = Tokenizer(tokenizer_files, info.max_length, trust_remote_code=trust_remote_code)
+        tokenizer = Tokenizer(tokenizer_files, trust_remote_code=trust_remote_code)
         self._model = ServedModel(model_name, info, tokenizer, info.fingerprint)
         self._max_n = max_n
+        self._lacking = remarks.on_model(info)
         self._model_within = functools.lru_cache(maxsize=16)(self._with_length)
 
     def prepare_all(self, orders: Sequence[Order]) -> list[Prepared | Exception]:
-        """A row that fails has its exception in its place."""
-        outcomes: list[Prepared | Exception] = []
-        for order in orders:
-            try:
-                outcomes.append(
-                    self.prepare(order.endpoint, order.body, order.seed, order.scope, order.max_length)
-                )
-            except Exception as error:  # one row's fault must not reach the others
-                outcomes.append(error)
-        return outcomes
+        """A row that fails has its exception in its place. The rows' texts are tokenized in batches."""
+        try:
+            return run(each(map(self._attempt, orders)), self._model.tokenizer.ids)
+        except Exception as error:  # the tokenizer failed on a batch, and does not say on which text
+            return [error] if len(orders) == 1 else [self.prepare_all([order])[0] for order in orders]
 
     def prepare(
         self,
@@ -62,19 +62,8 @@ class Translator:
         scope: str,
         max_length: int | None = None,
     ) -> Prepared:
-        """`seed` serves a body that has none. Work is shared only within a `scope`."""
-        model = self._model_within(max_length) if max_length else self._model
-        check_kind(endpoint, model.name, model.info)
-        parsed = parse_body(endpoint, {**body, "model": body.get("model") or model.name}, self._max_n)
-        if parsed.model != model.name:
-            message = f'"model" is "{parsed.model}", but this job runs on "{model.name}"'
-            raise RequestError(message, param="model")
-        if isinstance(parsed, GenerationBody) and parsed.stream:
-            raise RequestError('"stream" is not supported in a job or a batch', param="stream")
-        try:
-            return _ROUTES[endpoint](model, parsed, Origin(seed, scope))
-        except TextError as error:
-            raise RequestError(str(error), code="invalid_value") from None
+        """One `Order`, whose exception is raised."""
+        return run(self._prepare(Order(endpoint, body, seed, scope, max_length)), self._model.tokenizer.ids)
 
     def reply(self, prepared: Prepared, results: Sequence[Result]) -> Reply:
         for result in results:
@@ -86,13 +75,35 @@ class Translator:
             raise RequestError(message, status_code=500, code="engine_error")
         reply, sampling = prepared.build_reply(results), requests[0].sampling
         noticed = remarks.on_answers(sampling, reply.body) if sampling else ()
-        lacking = remarks.on_model(self._model.info)
-        return replace(reply, remarks=(*prepared.remarks, *reply.remarks, *noticed, *lacking))
+        everything = (*prepared.remarks, *reply.remarks, *noticed, *self._lacking)
+        return reply if everything == reply.remarks else replace(reply, remarks=everything)
+
+    def _attempt(self, order: Order) -> Tokenizing[Prepared | Exception]:
+        try:
+            return (yield from self._prepare(order))
+        except RequestError as error:
+            error.__context__ = None
+            return error.with_traceback(None)  # whose frames hold the row's rendered text and its tokens
+        except Exception as error:  # one row's fault must not reach the others
+            return error
+
+    def _prepare(self, order: Order) -> Tokenizing[Prepared]:
+        endpoint, body = order.endpoint, order.body
+        model = self._model_within(order.max_length) if order.max_length else self._model
+        check_kind(endpoint, model.name, model.info)
+        parsed = parse_body(endpoint, {**body, "model": body.get("model") or model.name}, self._max_n)
+        if parsed.model != model.name:
+            message = f'"model" is "{parsed.model}", but this job runs on "{model.name}"'
+            raise RequestError(message, param="model")
+        if isinstance(parsed, GenerationBody) and parsed.stream:
+            raise RequestError('"stream" is not supported in a job or a batch', param="stream")
+        try:
+            return (yield from _ROUTES[endpoint](model, parsed, Origin(order.seed, order.scope)))
+        except TextError as error:
+            raise RequestError(str(error), code="invalid_value") from None
 
     def _with_length(self, max_length: int) -> ServedModel:
-        model = self._model
-        info = replace(model.info, max_length=max_length)
-        return replace(model, info=info, tokenizer=model.tokenizer.within(max_length))
+        return replace(self._model, info=replace(self._model.info, max_length=max_length))
 
     def _answers(self, request: Request, result: Result) -> bool:
         sampling = request.sampling

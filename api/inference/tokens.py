@@ -14,7 +14,8 @@ from ...protocol.bodies.generation import ChatBody
 from ...protocol.errors import RequestError
 from ...store import models
 from ...store.database import Database
-from ...translation import conversations, prompts
+from ...translation import batching, conversations, encoding, prompts
+from ...translation.excerpts import Reach, affordable_characters
 from ...translation.records import ServedModel
 from ...translation.tokenizer import TextError, Tokenizer
 from ..dependencies import Caller, Config, Db, Parts, Service
@@ -30,9 +31,12 @@ _LEAST_LENGTH = 2**15  # clients tokenize whole documents to cut them up, so a m
 def tokenize(body: TokenizeBody, service: Parts, _: Caller) -> Tokens:
     """The ids that a prompt or a conversation becomes."""
     model = _served(service, body.model, chats=body.messages is not None)
+    tokenizer, length = model.tokenizer, max(model.info.max_length, _LEAST_LENGTH)
+    reach = Reach(length, "right", whole_characters=affordable_characters(length))
     try:
         if body.prompt is not None:
-            encoded = model.tokenizer.encode(body.prompt, add_special_tokens=body.add_special_tokens)
+            reading = encoding.encode(tokenizer, body.prompt, None, reach, body.add_special_tokens)
+            encoded = batching.run(reading, tokenizer.ids)
         else:
             shared = {
                 name: getattr(body, name) for name in body.model_fields_set & set(ChatBody.model_fields)
@@ -43,7 +47,8 @@ def tokenize(body: TokenizeBody, service: Parts, _: Caller) -> Tokens:
                 if body.add_generation_prompt is None
                 else body.add_generation_prompt
             )
-            encoded = conversations.render_request(model, chat, add_generation_prompt=asks).encoded
+            rendering = conversations.render_request(model, chat, reach=reach, add_generation_prompt=asks)
+            encoded = batching.run(rendering, tokenizer.ids).encoded
     except TextError as error:
         raise RequestError(str(error), code="invalid_value") from None
     if encoded.unread_tokens:
@@ -108,9 +113,9 @@ def _served(service: Service, name: str | None, *, chats: bool = False) -> Serve
 def _load(database: Database, name: str, fingerprint: str, trust_remote_code: bool) -> ServedModel:
     """`fingerprint` is here for the cache: a name may come to mean another model."""
     info = _choose(database, name, chats=False).info
-    files, length = models.tokenizer_files(database, name), max(info.max_length, _LEAST_LENGTH)
+    files = models.tokenizer_files(database, name)
     try:
-        tokenizer = Tokenizer(files, length, trust_remote_code=trust_remote_code)
+        tokenizer = Tokenizer(files, trust_remote_code=trust_remote_code)
     except ModelError as error:
         raise RequestError(str(error), param="model") from None
     return ServedModel(name, info, tokenizer, fingerprint)

@@ -6,12 +6,17 @@ import numpy as np
 from batchyard.engine.loading.tokenizer_files import saved_files
 from batchyard.engine.model_info import ModelInfo
 from batchyard.engine.requests import Choice, Generated
-from batchyard.translation import Translator
+from batchyard.translation import Translator, batching, encoding
 
 from .models import CHAT_TEMPLATE, END, EOS, tiny_model
 
 CHAT = "/v1/chat/completions"
 HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def encode(tokenizer, text, pair=None, *, reach=None, special=None):
+    reach = reach or encoding.counting_reach(512)
+    return batching.run(encoding.encode(tokenizer, text, pair, reach, special), tokenizer.ids)
 
 
 class Desk:

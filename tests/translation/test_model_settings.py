@@ -6,6 +6,7 @@ from batchyard.translation.tokenizer import Tokenizer
 from support.engines import start_engine
 from support.models import tiny_model
 from support.recipes import edited
+from support.translating import encode
 from transformers import AutoTokenizer
 
 
@@ -53,5 +54,5 @@ def test_a_tokenizers_settings_survive_the_trip_to_the_service(tmp_path, setting
         "the keeper wrote <|end|> a rivere\u0301",
     )
     expected = AutoTokenizer.from_pretrained(folder).encode(text)
-    ours = Tokenizer(start_engine(folder).tokenizer_files(), 512).encode(text).token_ids
+    ours = encode(Tokenizer(start_engine(folder).tokenizer_files()), text).token_ids
     assert ours == expected != AutoTokenizer.from_pretrained(tiny_model()).encode(text)

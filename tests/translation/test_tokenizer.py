@@ -4,8 +4,10 @@ import sys
 import pytest
 from batchyard.engine.loading.tokenizer_files import saved_files
 from batchyard.engine.model_info import ModelError
+from batchyard.translation import encoding
 from batchyard.translation.tokenizer import TextError, Tokenizer
 from support.models import tiny_model
+from support.translating import encode
 from tokenizers import Tokenizer as Backend
 from tokenizers import decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -23,6 +25,7 @@ TEXTS = [
     "  two  spaces\n\ttab ",
     "naïve 🙂 日本語\u2028\0",
     "river " * 400,
+    "I noon, ------- 0000000 ---0000000..ss-----------aa",
     "a [SEP] </s> <|im_end|>",
 ]
 
@@ -30,41 +33,29 @@ TEXTS = [
 @pytest.mark.parametrize("name", HUB_MODELS)
 def test_ids_and_text_equal_auto_tokenizers(name):
     reference = AutoTokenizer.from_pretrained(name)
-    tokenizer = Tokenizer(saved_files(reference), 512)
+    tokenizer = Tokenizer(saved_files(reference))
     for text in TEXTS:
-        cut = tokenizer.encode_cut(text, TEXTS[3], add_special_tokens=None, length=32, side="left")
+        cut = encoding.cut(tokenizer, encode(tokenizer, text, TEXTS[3]), 32, "left")
         reference.truncation_side = "left"
         assert cut.token_ids == reference(text, TEXTS[3], truncation=True, max_length=32).input_ids
         token_ids = reference(text).input_ids
-        assert tokenizer.encode(text).token_ids == token_ids
+        assert encode(tokenizer, text).token_ids == token_ids
         assert tokenizer.decode(token_ids) == reference.decode(token_ids)
-        pair, expected = tokenizer.encode("query", text), reference("query", text, return_token_type_ids=True)
+        pair, expected = (
+            encode(tokenizer, "query", text),
+            reference("query", text, return_token_type_ids=True),
+        )
         assert (pair.token_ids, pair.token_type_ids) == (expected.input_ids, expected.token_type_ids)
-
-
-@pytest.mark.parametrize("name", [*HUB_MODELS[:3:2], HUB_MODELS[-1]])
-@pytest.mark.parametrize("blank", [0, 40_000])
-def test_a_huge_text_is_cut_as_auto_tokenizer_cuts_it_although_only_its_ends_are_read(name, blank):
-    reference = AutoTokenizer.from_pretrained(name)
-    tokenizer = Tokenizer(saved_files(reference), 64)
-    text = " " * blank + "".join(f"Ship {number} passed at noon. " for number in range(11_000))
-    whole, encoded = reference(text, verbose=False).input_ids, tokenizer.encode(text)
-    assert len(encoded.token_ids) < len(whole) / 2
-    assert encoded.count == pytest.approx(len(whole), rel=0.4 if blank else 0.1)
-    for side, texts in [("left", (text, None)), ("right", (text, None)), ("right", ("query", text))]:
-        reference.truncation_side = side
-        cut = tokenizer.encode_cut(*texts, add_special_tokens=None, length=64, side=side)
-        assert cut.token_ids == reference(*texts, truncation=True, max_length=64).input_ids
 
 
 def test_it_loads_without_torch():
     script = (
-        "import pathlib, sys; from batchyard.workers.translation.translator import Tokenizer\n"
+        "import pathlib, sys; from batchyard.translation.translator import Tokenizer\n"
         "files = {path.name: path.read_bytes() for path in pathlib.Path(sys.argv[1]).iterdir()}\n"
-        "tokenizer = Tokenizer(files, 512)\n"
-        "_, chat = tokenizer.encode_chat([{'role': 'user', 'content': 'Hi'}], add_generation_prompt=True)\n"
+        "tokenizer = Tokenizer(files)\n"
+        "chat = tokenizer.render_chat([{'role': 'user', 'content': 'Hi'}], add_generation_prompt=True)\n"
         "tokenizer.response_parser({'start_anchor': 'a', 'fields': {'content': {}}}, prefix='a').feed('b');"
-        "tokenizer.decode(chat.token_ids), tokenizer.encode('a', 'b'); print('torch' in sys.modules)"
+        "tokenizer.decode(tokenizer.ids([chat])[0]), tokenizer.seams; print('torch' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tiny_model()], text=True) == "False\n"
 
@@ -79,27 +70,27 @@ def sentencepiece():
     backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
     backend.decoder = decoders.Sequence(steps)
-    return Tokenizer(saved_files(PreTrainedTokenizerFast(tokenizer_object=backend)), 512)
+    return Tokenizer(saved_files(PreTrainedTokenizerFast(tokenizer_object=backend)))
 
 
 def test_a_continuation_keeps_the_space_that_sentencepiece_drops(sentencepiece):
-    token_ids = sentencepiece.encode("b a").token_ids
+    token_ids = encode(sentencepiece, "b a").token_ids
     assert sentencepiece.decode(token_ids) == "b a"
     assert sentencepiece.decode_continuation(token_ids) == " b a"
 
 
 def test_token_bytes_join_to_the_text(sentencepiece):
-    byte_level = Tokenizer(saved_files(AutoTokenizer.from_pretrained(tiny_model())), 512)
+    byte_level = Tokenizer(saved_files(AutoTokenizer.from_pretrained(tiny_model())))
     text = " b 🙂\0é\xad\n日"
     for tokenizer in (sentencepiece, byte_level):
-        assert b"".join(map(tokenizer.token_bytes, tokenizer.encode(text).token_ids)) == text.encode()
+        assert b"".join(map(tokenizer.token_bytes, encode(tokenizer, text).token_ids)) == text.encode()
 
 
 def test_half_a_surrogate_pair_is_named(sentencepiece):
     with pytest.raises(TextError, match=r"\\ud83d"):
-        sentencepiece.encode("cut \ud83d")
+        encode(sentencepiece, "cut \ud83d")
 
 
 def test_a_tokenizers_own_code_does_not_run_untrusted():
     with pytest.raises(ModelError, match="own code"):
-        Tokenizer({"tokenizer.json": b"{}", "tokenization_own.py": b"raise SystemExit"}, 512)
+        Tokenizer({"tokenizer.json": b"{}", "tokenization_own.py": b"raise SystemExit"})
