@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from typer import Argument, BadParameter, Option
 
 from ..engine.model_info import Backend, Dtype, EngineOptions, Kind
-from .output import ExportFormat, Output
+from ..client.destinations import ExportFormat, Output
 from .terminal import CommandError, warn
 
 if TYPE_CHECKING:
     from ..settings import Settings
-    from .client import Client
+    from ..client.client import Client
 
 Command = Callable[..., Any]
 JobKind = Literal["generation", "embedding", "reward", "best_of_n"]
@@ -294,7 +294,7 @@ def client_flags(
     ] = "http://127.0.0.1:8000",
     api_key: Annotated[str | None, _setting("--api-key", "Needed once the service has keys.")] = None,
 ) -> "Client":
-    from .client import Client
+    from ..client.client import Client
 
     return Client(url, api_key)
 

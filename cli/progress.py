@@ -7,7 +7,7 @@ from datetime import timedelta
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn
 
 from ..protocol.jobs import JobObject
-from .client import Client, Unavailable
+from ..client.client import Client, Unavailable
 from .terminal import err, one_line, say, warn
 
 POLL_SECONDS = 0.5

@@ -9,8 +9,8 @@ from itertools import islice
 
 from ..protocol.jobs import JobObject
 from ..protocol.states import Status
-from .client import Client
-from .output import Output
+from ..client.client import Client
+from ..client.destinations import Output
 from .progress import describe, done
 from .terminal import err, local_time, print_table, say, warn
 

@@ -20,7 +20,7 @@ keys_app = Typer(help="Create, list and revoke API keys.")
 def list_models(settings: "Settings", as_json: AsJson = False) -> None:
     """List the registered models."""
     from ...store import models
-    from ..parts import open_database
+    from ...client.embedded.parts import open_database
 
     with open_database(settings) as database:
         found = models.list_all(database)
@@ -48,7 +48,7 @@ def list_models(settings: "Settings", as_json: AsJson = False) -> None:
 def remove_model(name: str, settings: "Settings") -> None:
     """Stop accepting jobs for a model that has no live worker and no unfinished job."""
     from ...store import models
-    from ..parts import open_database
+    from ...client.embedded.parts import open_database
 
     with open_database(settings) as database:
         models.remove(database, name)
@@ -70,7 +70,7 @@ def create_key(
     export BATCHYARD_API_KEY=$(batchyard keys create research)
     """
     from ...store import keys
-    from ..parts import open_database
+    from ...client.embedded.parts import open_database
 
     with open_database(settings) as database:
         print(keys.create(database, name, outranks=outrank))
@@ -81,7 +81,7 @@ def create_key(
 def list_keys(settings: "Settings", as_json: AsJson = False) -> None:
     """List the keys, without their secrets."""
     from ...store import keys
-    from ..parts import open_database
+    from ...client.embedded.parts import open_database
 
     with open_database(settings) as database:
         found = keys.list_all(database)
@@ -111,7 +111,7 @@ def revoke_key(
 ) -> None:
     """Revoke keys. Their owner's jobs and files stay."""
     from ...store import keys
-    from ..parts import open_database
+    from ...client.embedded.parts import open_database
 
     with open_database(settings) as database:
         count = keys.revoke(database, key)

@@ -17,7 +17,7 @@ from ..flags import (
     request_flags,
     with_flags,
 )
-from ..output import Output
+from ...client.destinations import Output
 from ..terminal import print_table, say
 
 if TYPE_CHECKING:
@@ -45,7 +45,8 @@ def run(
     batchyard run news.csv -m Qwen/Qwen3-0.6B --template 'Translate: {text}' -o news.out.csv
     batchyard run corpus.parquet -m intfloat/e5-small-v2 -o vectors.parquet
     """
-    from .. import input_file, local_job, report
+    from ...client import checks as input_file, local as local_job
+    from .. import report
 
     input_file.check(file, request, output, settings)
     job = local_job.run(file, request, options, output, settings, restart)
@@ -73,7 +74,7 @@ def verify(
     \b
     batchyard verify Qwen/Qwen3-0.6B --dtype bfloat16 --rows questions.jsonl
     """
-    from .. import input_file
+    from ...client import checks as input_file
 
     inputs = input_file.first_inputs(rows, input_column, file_options, settings) if rows else []
 

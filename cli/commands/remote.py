@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Exit, Option, Typer
 
 from ..flags import AsJson, InputFile, client_flags, output_flags, read_settings, request_flags, with_flags
-from ..output import Output
+from ...client.destinations import Output
 from ..terminal import local_time, print_json, print_table, say
 
 if TYPE_CHECKING:
     from ...protocol.jobs import JobObject
-    from ..client import Client
+    from ...client.client import Client
 
 app = Typer()
 jobs_app = Typer(help="List, show, download, cancel, retry and delete jobs.")
@@ -45,7 +45,7 @@ def submit(
     batchyard submit questions.jsonl -m chat -p max_tokens=256 --wait
     batchyard submit corpus.csv -m embed -o vectors.parquet
     """
-    from .. import input_file
+    from ...client import checks as input_file
 
     input_file.check(file, request, output, read_settings())
     request |= {"priority": priority, "completion_window": completion_window, "webhook_url": webhook_url}

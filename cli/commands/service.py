@@ -34,7 +34,7 @@ def serve(
     batchyard serve Qwen/Qwen3-0.6B
     batchyard serve chat=Qwen/Qwen3-0.6B embed=intfloat/e5-small-v2 --port 9000
     """
-    from .. import parts
+    from ...client.embedded import parts
 
     named = dict(_named(model, options, kind) for model in models)
     if len(named) < len(models):
@@ -60,7 +60,7 @@ def api(settings: "Settings") -> None:
     \b
     batchyard api --host 0.0.0.0 --database-url postgresql://db/yard --broker-url redis://mq
     """
-    from .. import parts
+    from ...client.embedded import parts
 
     with parts.listen(settings) as listener:
         say(f"Listening on {parts.url_of(listener)}")
@@ -75,7 +75,7 @@ def coordinator(settings: "Settings") -> None:
     \b
     batchyard coordinator --database-url postgresql://db/yard --broker-url redis://mq
     """
-    from .. import parts
+    from ...client.embedded import parts
 
     parts.check_database(settings)
     parts.coordinator(settings)
@@ -94,7 +94,7 @@ def worker(
     \b
     batchyard worker chat=Qwen/Qwen3-8B --device cuda:1
     """
-    from .. import parts
+    from ...client.embedded import parts
 
     parts.check_database(settings)
     parts.worker(settings, *_named(model, options, kind))
@@ -108,7 +108,7 @@ def migrate(settings: "Settings") -> None:
     \b
     batchyard migrate --database-url postgresql://db/yard
     """
-    from ..parts import open_database
+    from ...client.embedded.parts import open_database
 
     with open_database(settings, migrate=True):
         say("The database is up to date.")

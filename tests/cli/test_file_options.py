@@ -1,4 +1,5 @@
-from batchyard.cli import flags, local_job
+from batchyard.cli import flags
+from batchyard.client import local as local_job
 from support.commands import batchyard, read_rows
 from support.models import tiny_model
 

@@ -8,7 +8,7 @@ import time
 from functools import partial
 
 import typer
-from batchyard.cli.supervisor import Supervisor
+from batchyard.client.embedded.supervisor import Supervisor
 from batchyard.cli.terminal import CommandError
 
 

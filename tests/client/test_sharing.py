@@ -1,5 +1,5 @@
 import pytest
-from batchyard.cli import sharing
+from batchyard.client.embedded import sharing
 from batchyard.engine.model_info import EngineOptions
 from safetensors.torch import load_file
 from support.models import tiny_model

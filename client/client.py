@@ -11,8 +11,8 @@ from rich.progress import open as open_with_progress
 
 from ..protocol.errors import ErrorEnvelope
 from ..protocol.jobs import ErrorGroup, JobObject
-from .output import Output
-from .terminal import CommandError, err, one_line
+from .destinations import Output
+from ..cli.terminal import CommandError, err, one_line
 
 TIMEOUT = httpx2.Timeout(300, connect=10)
 PAGE_SIZE = 100

@@ -14,8 +14,8 @@ from ..rows.lines import Row
 from ..rows.parsing import parse_row
 from ..rows.spec import ENDPOINTS, FileOptions, JobSpec, format_of
 from ..settings import Settings
-from .output import Output
-from .terminal import CommandError
+from .destinations import Output
+from ..cli.terminal import CommandError
 
 SAMPLE_ROWS = 1000
 VERIFIED_ROWS = 32

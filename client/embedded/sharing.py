@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from ..engine.loading import driver
-from ..engine.model_info import EngineOptions
+from ...engine.loading import driver
+from ...engine.model_info import EngineOptions
 
 Models = Mapping[str, EngineOptions]
 
@@ -52,8 +52,8 @@ def _is_gpu(device: str | None) -> bool:
 def _generators_weights(models: Models) -> dict[str, int]:
     import torch
 
-    from ..engine.loading.loader import describe
-    from ..engine.loading.weights import count_bytes
+    from ...engine.loading.loader import describe
+    from ...engine.loading.weights import count_bytes
 
     found = {name: describe(options, torch.device("cpu")) for name, options in models.items()}
     return {
@@ -72,7 +72,7 @@ def _measure(device: str | None) -> Memory:
 def _memory(device: str | None) -> Memory:
     import torch
 
-    from ..engine.loading.devices import claim_device
+    from ...engine.loading.devices import claim_device
 
     claim_device(device)
     return Memory(*torch.cuda.mem_get_info())

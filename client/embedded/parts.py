@@ -9,15 +9,15 @@ from contextlib import closing, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ..engine.model_info import EngineOptions
-from ..protocol.errors import RequestError
-from ..settings import Settings
+from ...engine.model_info import EngineOptions
+from ...protocol.errors import RequestError
+from ...settings import Settings
 from .sharing import in_waves
 from .supervisor import Supervisor
-from .terminal import CommandError, say
+from ...cli.terminal import CommandError, say
 
 if TYPE_CHECKING:
-    from ..store.database import Database
+    from ...store.database import Database
 
 
 @contextmanager
@@ -25,9 +25,9 @@ def open_database(settings: Settings, *, migrate: bool = False) -> Iterator["Dat
     """The embedded database migrates itself. A shared one waits until its operator says so."""
     from sqlalchemy.exc import ArgumentError
 
-    from ..store import schema
-    from ..store.database import UNAVAILABLE, Database
-    from ..store.errors import StoreError
+    from ...store import schema
+    from ...store.database import UNAVAILABLE, Database
+    from ...store.errors import StoreError
 
     try:
         with closing(Database(settings)) as database:
@@ -48,7 +48,7 @@ def check_database(settings: Settings) -> None:
 
 
 def listen(settings: Settings) -> socket.socket:
-    from ..api.server import check_exposure
+    from ...api.server import check_exposure
 
     with open_database(settings):
         check_exposure(settings)
@@ -74,21 +74,21 @@ def url_of(listener: socket.socket) -> str:
 
 
 def api(settings: Settings, listener: socket.socket) -> None:
-    from ..api.server import serve
-    from ..processes import logs
+    from ...api.server import serve
+    from ...processes import logs
 
     logs.configure(settings)
     serve(settings, listener)
 
 
 def coordinator(settings: Settings) -> None:
-    from ..coordinator.sweep import run_coordinator
+    from ...coordinator.sweep import run_coordinator
 
     run_coordinator(settings)
 
 
 def worker(settings: Settings, name: str, options: EngineOptions) -> None:
-    from ..workers.worker import run_worker
+    from ...workers.worker import run_worker
 
     if not sys.stderr.isatty():  # a log has no use for bars
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
@@ -100,7 +100,7 @@ def embedded_stack(
     settings: Settings, listener: socket.socket, models: Mapping[str, EngineOptions]
 ) -> Iterator[Supervisor]:
     """Every part under one supervisor, once each model's worker has registered."""
-    from ..store.reports import list_workers
+    from ...store.reports import list_workers
 
     parts = {"API": partial(api, settings, listener), "coordinator": partial(coordinator, settings)}
     if models:

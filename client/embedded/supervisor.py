@@ -15,8 +15,8 @@ from typing import Self
 
 import typer
 
-from ..engine.model_info import ModelError
-from .terminal import MISTAKE_EXIT_CODE, CommandError, complain, say
+from ...engine.model_info import ModelError
+from ...cli.terminal import MISTAKE_EXIT_CODE, CommandError, complain, say
 
 POLL_SECONDS = 0.25
 STOP_SECONDS = 10  # a worker hands its shards back within this time

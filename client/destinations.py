@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from .terminal import CommandError
+from ..cli.terminal import CommandError
 
 ExportFormat = Literal["jsonl", "csv", "parquet"]
 FORMATS: dict[str, ExportFormat] = {"": "jsonl", ".jsonl": "jsonl", ".csv": "csv", ".parquet": "parquet"}

@@ -19,12 +19,12 @@ from ..settings import Settings
 from ..store import shards
 from ..store.database import Database
 from ..store.models import register, resuming
-from . import report
+from ..cli import report
 from .client import Client
-from .output import Output
-from .parts import embedded_stack, open_database
-from .progress import done, follow
-from .terminal import CommandError, say
+from .destinations import Output
+from .embedded.parts import embedded_stack, open_database
+from ..cli.progress import done, follow
+from ..cli.terminal import CommandError, say
 
 
 def run(

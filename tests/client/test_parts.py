@@ -1,6 +1,6 @@
 import socket
 
-from batchyard.cli import parts
+from batchyard.client.embedded import parts
 from batchyard.settings import Settings
 
 

@@ -1,0 +1,1 @@
+"""The whole service as child processes of this one."""
