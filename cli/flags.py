@@ -1,310 +1,166 @@
-"""Groups of flags that several commands share. Each function turns its flags into one value."""
+"""The flags that several commands share. Most are made from the fields that declare the options."""
 
-import inspect
 import json
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
-from typer import Argument, BadParameter, Option
+import click
+from pydantic import BaseModel
 
-from ..engine.model_info import Backend, Dtype, EngineOptions, Kind
-from ..client.destinations import ExportFormat, Output
-from .terminal import CommandError, warn
+from ..client.options import (
+    FLAG_VARIABLES,
+    INPUT_FIELDS,
+    SERVICE_ONLY,
+    ClientOptions,
+    ModelFlags,
+    plain_type,
+)
+from ..protocol.exports import ExportQuery
+from ..protocol.jobs import FILE_OPTIONS, JobRequest
+from .help import Flag
+from .terminal import warn
 
-if TYPE_CHECKING:
-    from ..settings import Settings
-    from ..client.client import Client
-
-Command = Callable[..., Any]
-JobKind = Literal["generation", "embedding", "reward", "best_of_n"]
-InputFile = Annotated[
-    Path,
-    Argument(
-        exists=True,
-        dir_okay=False,
-        help="JSONL, JSON, CSV, TSV, xlsx, Parquet or Arrow, perhaps .gz or .zst.",
-    ),
-]
-ModelKind = Annotated[Kind | None, Option(help="Default: what the model's files say.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
+Function = TypeVar("Function", bound=Callable[..., Any])
+FlagDecorator = Callable[[Any], Any]
 
 
-def with_flags(**groups: Callable[..., object]) -> Callable[[Command], Command]:
-    """Replaces each named parameter of a command by the flags of the function that builds its value."""
+def flags(*groups: Iterable[FlagDecorator]) -> Callable[[Function], Function]:
+    """Gives a command these flags. Each arrives as a keyword, which is None if the flag was left out."""
 
-    def decorate(command: Command) -> Command:
-        flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
-
-        def wrapper(**given: Any) -> Any:
-            for name, group in groups.items():
-                given[name] = group(**{flag: given.pop(flag) for flag in flags[name]})
-            return command(**given)
-
-        parameters = [
-            flag.replace(kind=flag.KEYWORD_ONLY)
-            for name, parameter in inspect.signature(command).parameters.items()
-            for flag in (flags[name].values() if name in flags else [parameter])
-        ]
-        wrapper.__name__, wrapper.__doc__ = command.__name__, command.__doc__
-        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-        return wrapper
+    def decorate(function: Function) -> Function:
+        for flag in reversed([flag for group in groups for flag in group]):
+            function = flag(function)
+        return function
 
     return decorate
 
 
-_model = partial(Option, rich_help_panel="Model", show_default=False)
-_tuning = partial(Option, rich_help_panel="Tuning", show_default=False)
+def take(given: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """Moves these out of a command's keywords."""
+    return {name: given.pop(name) for name in names if name in given}
 
 
-def engine_flags(
-    revision: Annotated[str | None, _model(help="A branch, tag or commit on the hub.")] = None,
-    device: Annotated[
-        str | None,
-        _model(envvar="BATCHYARD_DEVICE", help="cpu, cuda or cuda:N. Default: a GPU if there is one."),
-    ] = None,
-    dtype: Annotated[
-        Dtype | None,
-        _model(
-            envvar="BATCHYARD_DTYPE",
-            help="Default: the checkpoint's, or float32 on a CPU that lacks that type.",
-        ),
-    ] = None,
-    backend: Annotated[Backend | None, _model(help="Default: packed where the model allows it.")] = None,
-    max_model_len: Annotated[
-        int | None, _model(min=1, help="The most tokens in a prompt and its answer. Default: the model's.")
-    ] = None,
-    chat_template: Annotated[
-        Path | None,
-        _model(exists=True, dir_okay=False, help="A Jinja file, in place of the model's template."),
-    ] = None,
-    stop_token_ids: Annotated[
-        str, _model(metavar="ID,ID", help="Token ids that end an answer, beside the model's own.")
-    ] = "",
-    trust_remote_code: Annotated[
-        bool, _model("--trust-remote-code", help="Run the Python code in the model's repository.")
-    ] = False,
-    route: Annotated[
-        str | None,
-        _model(help="Serve an embedder's way with a query, a document or another task."),
-    ] = None,
-    ignore_weights: Annotated[
-        list[str] | None,
-        _model(metavar="PATTERN", help="Stored weights that may stay unused, such as 'draft.*'. Repeatable."),
-    ] = None,
-    memory_fraction: Annotated[
-        float,
-        _tuning(
-            envvar="BATCHYARD_MEMORY_FRACTION",
-            min=0.01,
-            max=1,
-            show_default=True,
-            help="The share of a GPU's memory to use. On a CPU it scales the KV cache.",
-        ),
-    ] = EngineOptions("").memory_fraction,
-    eager: Annotated[bool, _tuning("--eager", help="Do without CUDA graphs.")] = False,
-    max_sequences: Annotated[int | None, _tuning(min=1, help="The most sequences in a batch.")] = None,
-    max_step_tokens: Annotated[int | None, _tuning(min=1, help="The most tokens in one step.")] = None,
-    cache_tokens: Annotated[
-        int | None, _tuning(min=1, help="The KV cache's size. Default: from memory.")
-    ] = None,
-) -> EngineOptions:
-    """The command fills in `model` and `kind`."""
-    token_ids = stop_token_ids.replace(",", " ").split()
-    if not all(token_id.isdecimal() for token_id in token_ids):
-        raise BadParameter("give whole numbers, such as 2,11.", param_hint="'--stop-token-ids'")
-    return EngineOptions(
-        model="",
-        revision=revision,
-        device=device,
-        dtype=dtype,
-        backend=backend,
-        max_model_len=max_model_len,
-        chat_template=chat_template.read_text(encoding="utf-8-sig") if chat_template else None,
-        stop_token_ids=tuple(map(int, token_ids)),
-        trust_remote_code=trust_remote_code,
-        route=route,
-        ignore_weights=tuple(ignore_weights or ()),
-        memory_fraction=memory_fraction,
-        eager=eager,
-        max_sequences=max_sequences,
-        max_step_tokens=max_step_tokens,
-        cache_tokens=cache_tokens,
-    )
-
-
-_file = partial(Option, rich_help_panel="File", show_default=False)
-
-
-def file_flags(
-    column_names: Annotated[
-        str, _file(metavar="A,B", help="Names the columns of a CSV or xlsx file that has no header.")
-    ] = "",
-    skip_lines: Annotated[int, _file(min=0, help="Lines to pass over at its top, such as a title.")] = 0,
-    sheet: Annotated[str, _file(help="The sheet of an xlsx file. Default: the first.")] = "",
-) -> dict[str, Any]:
-    """Only those that are given, since a run's folder is named for its whole request."""
-    names = [name.strip() for name in column_names.split(",")] if column_names else []
-    if "" in names or len(set(names)) < len(names):
-        raise BadParameter("give each column a name of its own.", param_hint="'--column-names'")
-    given = {"column_names": names, "skip_lines": skip_lines, "sheet": sheet}
-    return {name: value for name, value in given.items() if value}
-
-
-_job = partial(Option, rich_help_panel="Job", show_default=False)
-
-
-def job_flags(
-    model: Annotated[str, _job("--model", "-m", help="The model that answers the rows.")],
-    kind: Annotated[JobKind | None, _job(help="Default: the model's own kind.")] = None,
-    param: Annotated[
-        list[str] | None,
-        _job("--param", "-p", metavar="NAME=VALUE", help="A request field for every row, as JSON or text."),
-    ] = None,
-    input_column: Annotated[
-        str | None, _job(help="The one column to read. Default: by the row's layout.")
-    ] = None,
-    template: Annotated[str | None, _job(help="A prompt made of columns: 'Translate: {text}'.")] = None,
-    system: Annotated[str | None, _job(help="A system message for rows that have none.")] = None,
-    response_columns: Annotated[
-        str | None,
-        _job(metavar="A,B", help="The answers that a reward job scores. '' scores the input alone."),
-    ] = None,
-    drop_last_answer: Annotated[
-        bool | None,
-        _job(
-            "--drop-last-answer/--no-drop-last-answer", help="Take away the answer that ends a conversation."
-        ),
-    ] = None,
-    endpoint: Annotated[str | None, _job(help="The rows' route. /v1/completions sends raw prompts.")] = None,
-    dry_run: Annotated[
-        bool, _job("--dry-run", help="Report bad rows and count tokens, without running the model.")
-    ] = False,
-) -> dict[str, Any]:
-    """The body of POST /v1/jobs, less its input. The API checks it."""
-    # Left out unless they are set: a run's folder is named for this body, and has to be found again.
-    optional = {"response_columns": _parse_names(response_columns), "drop_last_answer": drop_last_answer}
-    return {name: value for name, value in optional.items() if value is not None} | {
-        "model": model,
-        "kind": kind,
-        "params": _parse_params(param or []),
-        "input_column": input_column,
-        "template": template,
-        "system": system,
-        "endpoint": endpoint,
-        "dry_run": dry_run,
-    }
-
-
-def _parse_names(text: str | None) -> list[str] | None:
-    return None if text is None else [name.strip() for name in text.split(",") if name.strip()]
-
-
-@with_flags(job=job_flags, file_options=file_flags)
-def request_flags(job: dict[str, Any], file_options: dict[str, Any]) -> dict[str, Any]:
-    return job | file_options
-
-
-def _parse_params(texts: list[str]) -> dict[str, object]:
+def _params(_: object, __: object, texts: Iterable[str]) -> dict[str, object]:
     params: dict[str, object] = {}
-    for name, value in map(_parse_param, texts):
+    for text in texts:
+        name, equals, spelled = text.partition("=")
+        if not name or not equals:
+            raise click.BadParameter(f"write NAME=VALUE, such as max_tokens=64, not {text!r}.")
+        try:
+            value = json.loads(spelled, parse_constant=str)
+        except ValueError:
+            value = spelled
         if params.get(name, value) != value:
             warn(f"--param {name} is given more than once; only the last, {json.dumps(value)}, counts.")
         params[name] = value
     return params
 
 
-def _parse_param(text: str) -> tuple[str, object]:
-    name, equals, value = text.partition("=")
-    if not name or not equals:
-        raise BadParameter(f"write NAME=VALUE, such as max_tokens=64, not {text!r}.", param_hint="'--param'")
-    try:
-        return name, json.loads(value, parse_constant=str)
-    except ValueError:
-        return name, value
+def _column_names(_: object, __: object, text: str | None) -> list[str] | None:
+    names = [name.strip() for name in text.split(",")] if text else []
+    if "" in names:
+        raise click.BadParameter("give each column a name of its own.")
+    return names or None
 
 
-def _setting(flag: str, help: str) -> Any:
-    variable = "BATCHYARD_" + flag.removeprefix("--").replace("-", "_").upper()
-    return Option(flag, envvar=variable, help=help, rich_help_panel="Settings", show_default=False)
+def _unset_if_empty(_: object, __: object, value: object) -> object:
+    return value or None
 
 
-DataDir = Annotated[Path | None, _setting("--data-dir", "The folder of the embedded database and queues.")]
-DatabaseUrl = Annotated[str | None, _setting("--database-url", "postgresql://... Default: embedded SQLite.")]
+_TUNING = ("memory_fraction", "eager", "max_sequences", "max_step_tokens", "cache_tokens")
+_SECTIONS = dict.fromkeys(FILE_OPTIONS, "File") | dict.fromkeys(_TUNING, "Tuning")
+# Where a flag is more than its field says: its spellings, and click's own arguments.
+_SPELLINGS = {"model": ["--model", "-m"], "params": ["--param", "-p"], "output": ["--output", "-o"]}
+_DETAILS: dict[str, dict[str, Any]] = {
+    "params": {
+        "metavar": "NAME=VALUE",
+        "multiple": True,
+        "callback": _params,
+        "help": "A request field for every row, as JSON or text.",
+    },
+    "endpoint": {"metavar": "PATH"},
+    "output": {"metavar": "FILE"},
+    "column_names": {"callback": _column_names},
+    "skip_lines": {"callback": _unset_if_empty},
+    "sheet": {"callback": _unset_if_empty},
+    "chat_template": {"metavar": "FILE"},
+    "stop_token_ids": {"metavar": "ID,ID"},
+    "ignore_weights": {"metavar": "PATTERN", "multiple": True},
+}
 
 
-def folder_flags(data_dir: DataDir = None) -> "Settings":
-    return read_settings(data_dir=data_dir)
+def flags_of(
+    model: type[BaseModel], section: str, only: Iterable[str] | None = None, but: Iterable[str] = ()
+) -> list[FlagDecorator]:
+    """A flag for each of the model's fields. The client checks their values, as it does Python's."""
+    names = [name for name in model.model_fields if name in {*(only or model.model_fields)} - {*but}]
+    return [_flag_of(model, name, _SECTIONS.get(name, section)) for name in names]
 
 
-def database_flags(data_dir: DataDir = None, database_url: DatabaseUrl = None) -> "Settings":
-    return read_settings(data_dir=data_dir, database_url=database_url)
+def _flag_of(model: type[BaseModel], name: str, section: str) -> FlagDecorator:
+    field, dashed = model.model_fields[name], name.replace("_", "-")
+    kind, spellings = plain_type(field.annotation), _SPELLINGS.get(name, [f"--{dashed}"])
+    details: dict[str, Any] = {"help": (field.description or "").replace("`", "")}
+    if field.is_required():
+        details["required"] = True
+    if name in FLAG_VARIABLES:
+        details |= {"envvar": FLAG_VARIABLES[name], "show_envvar": True}
+    if kind is bool:
+        details |= {"is_flag": True, "default": None}
+        spellings = spellings if field.default is False else [f"--{dashed}/--no-{dashed}"]
+    elif kind in (int, float):
+        details["type"] = kind
+    elif get_origin(kind) is Literal:
+        details["metavar"] = "|".join(get_args(kind))
+    elif get_origin(kind) is list:
+        details["metavar"] = "A,B"
+    return click.option(name, *spellings, cls=Flag, section=section, **details | _DETAILS.get(name, {}))
 
 
-def service_flags(
-    data_dir: DataDir = None,
-    database_url: DatabaseUrl = None,
-    broker_url: Annotated[
-        str | None, _setting("--broker-url", "redis://... Default: embedded queues.")
-    ] = None,
-    lease_seconds: Annotated[
-        float | None, _setting("--lease-seconds", "How long a silent worker keeps its rows.")
-    ] = None,
-    webhook_allow: Annotated[
-        str | None,
-        _setting("--webhook-allow", "Private hosts or networks that webhooks may call, with commas."),
-    ] = None,
-    webhook_secret: Annotated[
-        str | None, _setting("--webhook-secret", "Signs webhook_url calls. Default: one for each owner.")
-    ] = None,
-) -> "Settings":
-    return read_settings(**locals())
+def _setting(name: str, help: str, **details: Any) -> FlagDecorator:
+    flag, variable = f"--{name.replace('_', '-')}", f"BATCHYARD_{name.upper()}"
+    return click.option(
+        flag, cls=Flag, section="Settings", help=help, envvar=variable, show_envvar=True, **details
+    )
 
 
-@with_flags(settings=service_flags)
-def api_flags(
-    settings: "Settings",
-    host: Annotated[str | None, _setting("--host", "The address to listen on. Default: 127.0.0.1.")] = None,
-    port: Annotated[int | None, _setting("--port", "Default: 8000.")] = None,
-    allow_no_key: Annotated[
-        bool, _setting("--allow-no-key", "Listen beyond loopback although no API key exists.")
-    ] = False,
-) -> "Settings":
-    given = settings.model_dump(exclude_unset=True)
-    return read_settings(**given | {"host": host, "port": port, "allow_no_key": allow_no_key})
+_NO_FLAG = {*INPUT_FIELDS, "metadata", "output_expires_after"}
+JOB = flags_of(JobRequest, "Job", but={*_NO_FLAG, *SERVICE_ONLY})
+SERVED_JOB = flags_of(JobRequest, "Job", but=_NO_FLAG)
+FILE = flags_of(JobRequest, "File", only=FILE_OPTIONS)
+OUTPUT = flags_of(ClientOptions, "Output", only=["output"])
+EXPORT = flags_of(ExportQuery, "Output")
+JOB_EXPORT = flags_of(ExportQuery, "Output", but=JobRequest.model_fields)  # beside the job's own flags
+OWN = flags_of(ClientOptions, "Job", but=["output", "restart"])
+RESTART = flags_of(ClientOptions, "Job", only=["restart"])
+MODEL = flags_of(ModelFlags, "Model")
+JOB_MODEL = flags_of(ModelFlags, "Model", but=JobRequest.model_fields)
+
+FOLDER = [_setting("data_dir", "The folder of the embedded database and queues.", type=Path, metavar="PATH")]
+DATABASE = [*FOLDER, _setting("database_url", "postgresql://... Unset: embedded SQLite.")]
+SERVICE = [
+    *DATABASE,
+    _setting("broker_url", "redis://... Unset: embedded queues."),
+    _setting("lease_seconds", "How long a silent worker keeps its rows.", type=float),
+    _setting("webhook_allow", "Private hosts or networks that webhooks may call, with commas."),
+    _setting("webhook_secret", "Signs webhook_url calls. Unset: one for each owner."),
+]
+API = [
+    *SERVICE,
+    _setting("host", "The address to listen on. Unset: 127.0.0.1."),
+    _setting("port", "Unset: 8000.", type=int),
+    _setting("allow_no_key", "Listen beyond loopback although no API key exists.", is_flag=True),
+]
+CLIENT = [
+    _setting("url", "The service. Unset: http://127.0.0.1:8000."),
+    _setting("api_key", "Needed once the service has keys."),
+]
+AS_JSON = [click.option("--json", "as_json", is_flag=True, help="Print JSON, for scripts.")]
 
 
-def read_settings(**flags: Any) -> "Settings":
-    from pydantic import ValidationError
-
-    from ..settings import Settings
-
-    try:
-        return Settings(**{name: value for name, value in flags.items() if value is not None})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        raise CommandError(f"BATCHYARD_{str(problem['loc'][0]).upper()}: {problem['msg']}") from None
-
-
-def client_flags(
-    url: Annotated[
-        str, _setting("--url", "The service. Default: http://127.0.0.1:8000.")
-    ] = "http://127.0.0.1:8000",
-    api_key: Annotated[str | None, _setting("--api-key", "Needed once the service has keys.")] = None,
-) -> "Client":
-    from ..client.client import Client
-
-    return Client(url, api_key)
-
-
-def output_flags(
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", dir_okay=False, help="A .jsonl, .csv or .parquet file for the results."),
-    ] = None,
-    format: Annotated[ExportFormat | None, Option(help="Default: by the file's name.")] = None,
-    pairs: Annotated[bool, Option("--pairs", help="Write best-of-n as prompt, chosen, rejected.")] = False,
-) -> Output:
-    return Output.checked(output, format, pairs)
+def spelled_as_flags(message: str, flag_of: Mapping[str, str]) -> str:
+    """The client names an option as `input_column`, which here is --input-column."""
+    for name, flag in flag_of.items():
+        message = message.replace(f"`{name}`", flag)
+    return message

@@ -1,43 +1,25 @@
 """The `batchyard` command."""
 
 import sys
-from typing import Annotated
 
-from typer import Exit, Option, Typer, TyperException
-from typer.main import get_command
+import click
 
+from ..client.errors import BatchyardError
 from ..engine.model_info import ModelError
 from .commands import admin, local, remote, service
+from .flags import spelled_as_flags
+from .help import Group
 from .repeats import warn_of_repeats
-from .terminal import MISTAKE_EXIT_CODE, CommandError, complain
+from .terminal import INTERRUPTED_EXIT_CODE, MISTAKE_EXIT_CODE, complain
 
-app = Typer(
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+
+@click.group(
+    cls=Group,
+    commands=[*local.COMMANDS, *remote.COMMANDS, *service.COMMANDS, *admin.COMMANDS],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-app.add_typer(local.app)
-app.add_typer(remote.app)
-app.add_typer(service.app)
-app.add_typer(remote.jobs_app, name="jobs", rich_help_panel="With a running service")
-app.add_typer(admin.models_app, name="models", rich_help_panel="Deployed parts")
-app.add_typer(admin.keys_app, name="keys", rich_help_panel="Deployed parts")
-
-
-def _print_version(asked: bool) -> None:
-    if asked:
-        from importlib.metadata import version
-
-        print(version("batchyard"))
-        raise Exit
-
-
-@app.callback()
-def batchyard(
-    version: Annotated[
-        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
-    ] = False,
-) -> None:
+@click.version_option(package_name="batchyard", message="%(version)s", help="Print the version.")
+def app() -> None:
     """Batch inference for generation, embedding and reward models: every row, exactly once.
 
     \b
@@ -48,12 +30,24 @@ def batchyard(
 
 
 def main() -> None:
+    command, arguments = _command_of(sys.argv[1:])
     try:
-        command = get_command(app)
-        warn_of_repeats(command, sys.argv[1:])
-        sys.exit(command(sys.argv[1:] or ["--help"], prog_name="batchyard", standalone_mode=False))
-    except TyperException as mistake:
+        warn_of_repeats(command, arguments)
+        sys.exit(app(sys.argv[1:] or ["--help"], prog_name="batchyard", standalone_mode=False))
+    except click.Abort:
+        sys.exit(INTERRUPTED_EXIT_CODE)
+    except click.exceptions.NoArgsIsHelpError:
+        complain(f"Give a command: {', '.join(getattr(command, 'commands', ()))}.")
+    except click.ClickException as mistake:
         complain(mistake.format_message())
-    except (CommandError, ModelError, OSError) as mistake:
-        complain(mistake)
+    except (BatchyardError, ModelError, OSError) as mistake:
+        flags = [flag for flag in command.params if isinstance(flag, click.Option)]
+        complain(spelled_as_flags(str(mistake), {str(flag.name): flag.opts[0] for flag in flags}))
     sys.exit(MISTAKE_EXIT_CODE)
+
+
+def _command_of(arguments: list[str]) -> tuple[click.Command, list[str]]:
+    command: click.Command = app
+    while arguments and isinstance(command, click.Group) and arguments[0] in command.commands:
+        command, arguments = command.commands[arguments[0]], arguments[1:]
+    return command, arguments

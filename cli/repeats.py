@@ -2,17 +2,14 @@
 
 from collections import Counter
 from contextlib import suppress
-from typing import Any
 
-from typer import Context, TyperException
+from click import ClickException, Command, Context
 
 from .terminal import warn
 
 
-def warn_of_repeats(command: Any, arguments: list[str]) -> None:
-    while arguments and arguments[0] in getattr(command, "commands", ()):
-        command, arguments = command.commands[arguments[0]], arguments[1:]
-    with suppress(TyperException):  # the command's own parsing reports it
+def warn_of_repeats(command: Command, arguments: list[str]) -> None:
+    with suppress(ClickException):  # the command's own parsing reports it
         _, _, given = command.make_parser(Context(command)).parse_args(list(arguments))
         for flag, times in Counter(given).items():
             if times > 1 and not flag.multiple:  # the value is not shown, since it may be a key

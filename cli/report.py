@@ -7,11 +7,11 @@ import re
 from contextlib import closing
 from itertools import islice
 
+from ..client.destinations import Destination, StandardOutput
+from ..client.job import Job
+from ..client.progress import describe, describe_warning, rows_done
 from ..protocol.jobs import JobObject
 from ..protocol.states import Status
-from ..client.client import Client
-from ..client.destinations import Output
-from .progress import describe, done
 from .terminal import err, local_time, print_table, say, warn
 
 MAX_REASONS = 5
@@ -25,17 +25,22 @@ def succeeded(job: JobObject) -> bool:
     return job.status is Status.COMPLETED and not job.request_counts.failed and not job.errors
 
 
-def finish(client: Client, job: JobObject, output: Output | None) -> None:
+def exit_code(job: Job) -> int:
+    return 0 if succeeded(job.info) else 1
+
+
+def finish(job: Job, destination: Destination | None) -> None:
     """Saves an ended job's results, shows the first of them, and sums the job up."""
-    if output and job.status is not Status.FAILED and not job.dry_run:
-        output.write(client.export(job.id, output))
-        if output.path:
-            if job.request_counts.completed:
-                preview(client, job)
-            say(f"Wrote {output.path}.")
-    say(summary(job), "green" if succeeded(job) else "red")
-    print_reasons(client, job)
-    print_warnings(job)
+    info = job.info
+    if destination and info.status is not Status.FAILED and not info.dry_run:
+        job.write(destination)
+        if not isinstance(destination, StandardOutput):
+            if info.request_counts.completed:
+                preview(job)
+            say(f"Wrote {destination}.")
+    say(summary(info), "green" if succeeded(info) else "red")
+    print_reasons(job)
+    print_warnings(info)
 
 
 def summary(job: JobObject) -> str:
@@ -47,22 +52,21 @@ def summary(job: JobObject) -> str:
     text = f"{counts.completed:,} of {counts.total:,} rows succeeded"
     if counts.failed:
         text += f", {counts.failed:,} failed"
-    if done(job) < counts.total:
+    if rows_done(job) < counts.total:
         text += f", and the job was {job.status} before the rest ran"
     return f"{text}. {usage.input_tokens:,} tokens in, {usage.output_tokens:,} out."
 
 
-def print_reasons(client: Client, job: JobObject) -> None:
-    if job.errors:
-        reasons = [error.message for error in job.errors.data]
-    elif job.request_counts.failed:
+def print_reasons(job: Job) -> None:
+    if job.info.errors:
+        reasons = [error.message for error in job.info.errors.data]
+    elif job.info.request_counts.failed:
         reasons = [
-            f"{group.count:,} rows like " * (group.count > 1) + group.message
-            for group in client.errors(job.id)
+            f"{group.count:,} rows like " * (group.count > 1) + group.message for group in job.errors()
         ]
     else:
         return
-    shown = len(reasons) if job.dry_run else MAX_REASONS
+    shown = len(reasons) if job.info.dry_run else MAX_REASONS
     for reason in reasons[:shown]:
         say(f"- {reason}")
     if reasons[shown:]:
@@ -71,14 +75,13 @@ def print_reasons(client: Client, job: JobObject) -> None:
 
 def print_warnings(job: JobObject) -> None:
     for warning in job.warnings:
-        rows = f"{warning.count:,} rows like " * (warning.count > 1)
-        warn(f"{rows}line {warning.first_line:,}: {warning.message}")
+        warn(describe_warning(warning))
 
 
-def preview(client: Client, job: JobObject) -> None:
+def preview(job: Job) -> None:
     """The start of the CSV export, which is flat for every kind of job."""
     start = b""
-    with closing(client.export(job.id, Output(None, "csv", pairs=False))) as chunks:
+    with closing(job.export(format="csv")) as chunks:
         while len(start) < PREVIEW_BYTES and (chunk := next(chunks, b"")):
             start += chunk
     text = start[:PREVIEW_BYTES].decode("utf-8-sig", errors="replace")
@@ -99,8 +102,10 @@ def _shorten(column: str, text: str) -> str:
     return text[:PREVIEW_CELL_CHARACTERS] + "..." * (len(text) > PREVIEW_CELL_CHARACTERS)
 
 
-def show(client: Client, job: JobObject) -> None:
+def show(found: Job) -> None:
+    job = found.info
     facts = {
+        "name": (job.metadata or {}).get("name"),
         "status": job.status,
         "kind": job.kind,
         "model": job.model,
@@ -113,5 +118,5 @@ def show(client: Client, job: JobObject) -> None:
         "retry of": job.retry_of,
     }
     print_table(["job", job.id], [fact for fact in facts.items() if fact[1]])
-    print_reasons(client, job)
+    print_reasons(found)
     print_warnings(job)

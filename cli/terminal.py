@@ -9,20 +9,14 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from ..client.progress import one_line
+
 # Without markup or emoji codes, users' and models' text is printed as it is.
 out = Console(markup=False, emoji=False, highlight=False, width=10_000)  # a record stays one line, for grep
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 MISTAKE_EXIT_CODE = 2
-
-
-class CommandError(Exception):
-    """The command cannot do what was asked. The message names the cause and the remedy."""
-
-
-def one_line(text: object) -> str:
-    """Text with no line breaks, and no control characters for the terminal to obey."""
-    return " ".join("".join(c if c.isprintable() else " " for c in str(text)).split())
+INTERRUPTED_EXIT_CODE = 130
 
 
 def say(message: str, style: str | None = None) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from ..client.errors import InputError
 from ..engine import verify as engine_check
 from ..engine.engine import Engine
 from ..engine.model_info import EngineOptions, ModelInfo
@@ -12,7 +13,6 @@ from ..engine.verify import Report, Row, Translate
 from ..protocol.bodies import Endpoint
 from ..protocol.errors import RequestError
 from ..translation import Translator
-from .terminal import CommandError
 
 
 def verify(options: EngineOptions, inputs: Sequence[str | list[dict[str, Any]]] = ()) -> Report:
@@ -21,7 +21,7 @@ def verify(options: EngineOptions, inputs: Sequence[str | list[dict[str, Any]]] 
             options, [Row(content) for content in inputs], partial(_translator, options)
         )
     except RequestError as error:
-        raise CommandError(f"A row cannot be verified: {error}") from None
+        raise InputError(f"A row cannot be verified: {error}") from None
 
 
 def _translator(options: EngineOptions, engine: Engine) -> Translate:

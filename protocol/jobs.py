@@ -56,6 +56,7 @@ ColumnNames = Annotated[list[Name], Field(min_length=1, max_length=2000), AfterV
 Params = Annotated[dict[str, Any], AfterValidator(_check_text)]
 Window = Annotated[str, AfterValidator(_check_window), Field(json_schema_extra={"pattern": _WINDOW})]
 AnyPath = Annotated[Endpoint, BeforeValidator(lambda url: full_path(url) if isinstance(url, str) else url)]
+Title = Annotated[str, Field(min_length=1, max_length=512)]
 Url = Annotated[str, Field(min_length=1, max_length=2000)]
 Metadata = Annotated[
     dict[Annotated[str, Field(max_length=64)], Annotated[str, Field(max_length=512)]], Field(max_length=16)
@@ -79,12 +80,13 @@ class BatchRequest(Submission):
 
 class JobRequest(Submission):
     kind: JobKind | None = Field(None, description="Unset: the model's kind.")
-    model: str
+    model: str = Field(description="The model that answers the rows.")
+    name: Title | None = Field(None, description="The job's title, which is kept as `metadata.name`.")
     inputs: list[Any] | None = Field(None, min_length=1, description="Envelopes or bare data set rows.")
     input_file_id: str | None = None
     params: Params = Field({}, description="The endpoint's own fields, for every row.")
-    endpoint: AnyPath | None = None
-    input_column: str | None = None
+    endpoint: AnyPath | None = Field(None, description="The rows' route. /v1/completions sends raw prompts.")
+    input_column: str | None = Field(None, description="The one column to read. Unset: by the row's layout.")
     template: str | None = Field(None, description="A prompt over columns, such as `Translate: {text}`.")
     system: str | None = Field(None, description="A system message for rows that have none.")
     response_columns: list[str] | None = Field(
@@ -99,6 +101,14 @@ class JobRequest(Submission):
     )
     sheet: Name | None = Field(None, description="Of an xlsx file. Unset: the first that shows anything.")
     dry_run: bool = Field(False, description="Check the rows and count their tokens, but run nothing.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _keep_name(cls, fields: Any) -> Any:
+        match fields:
+            case {"name": str(name)} if isinstance(metadata := fields.get("metadata") or {}, dict):
+                return fields | {"metadata": metadata | {"name": name}}
+        return fields
 
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:

@@ -1,28 +1,34 @@
 """Commands that manage models and API keys. They work on the database, so they need no key."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Any
 
-from typer import Argument, Option, Typer
+import click
 
-from ..flags import AsJson, database_flags, with_flags
+from ...client.environment import read_settings
+from ..flags import AS_JSON, DATABASE, flags
+from ..help import Group
 from ..terminal import local_time, print_json, print_table, say
 
-if TYPE_CHECKING:
-    from ...settings import Settings
 
-models_app = Typer(help="List and remove the models that workers have registered.")
-keys_app = Typer(help="Create, list and revoke API keys.")
+@click.group("models", cls=Group, section="Deployed parts")
+def models_app() -> None:
+    """List and remove the models that workers have registered."""
+
+
+@click.group("keys", cls=Group, section="Deployed parts")
+def keys_app() -> None:
+    """Create, list and revoke API keys."""
 
 
 @models_app.command("list")
-@with_flags(settings=database_flags)
-def list_models(settings: "Settings", as_json: AsJson = False) -> None:
+@flags(DATABASE, AS_JSON)
+def list_models(as_json: bool, **given: Any) -> None:
     """List the registered models."""
     from ...store import models
     from ...client.embedded.parts import open_database
 
-    with open_database(settings) as database:
+    with open_database(read_settings(**given)) as database:
         found = models.list_all(database)
     if as_json:
         return print_json([asdict(model) for model in found])
@@ -44,27 +50,26 @@ def list_models(settings: "Settings", as_json: AsJson = False) -> None:
 
 
 @models_app.command("remove")
-@with_flags(settings=database_flags)
-def remove_model(name: str, settings: "Settings") -> None:
+@click.argument("name")
+@flags(DATABASE)
+def remove_model(name: str, **given: Any) -> None:
     """Stop accepting jobs for a model that has no live worker and no unfinished job."""
     from ...store import models
     from ...client.embedded.parts import open_database
 
-    with open_database(settings) as database:
+    with open_database(read_settings(**given)) as database:
         models.remove(database, name)
     say(f"Removed {name}.")
 
 
 @keys_app.command("create")
-@with_flags(settings=database_flags)
-def create_key(
-    name: Annotated[str, Argument(help="The owner. Keys with one name see the same jobs and files.")],
-    settings: "Settings",
-    outrank: Annotated[
-        bool, Option("--outrank", help="Let its jobs' priorities count against other owners' jobs too.")
-    ] = False,
-) -> None:
+@click.argument("name")
+@click.option("--outrank", is_flag=True, help="Let its jobs' priorities count against other owners' jobs too.")
+@flags(DATABASE)
+def create_key(name: str, outrank: bool, **given: Any) -> None:
     """Print a new key, this once. From the first key on, the API needs one.
+
+    NAME is the owner. Keys with one name see the same jobs and files.
 
     \b
     export BATCHYARD_API_KEY=$(batchyard keys create research)
@@ -72,18 +77,18 @@ def create_key(
     from ...store import keys
     from ...client.embedded.parts import open_database
 
-    with open_database(settings) as database:
+    with open_database(read_settings(**given)) as database:
         print(keys.create(database, name, outranks=outrank))
 
 
 @keys_app.command("list")
-@with_flags(settings=database_flags)
-def list_keys(settings: "Settings", as_json: AsJson = False) -> None:
+@flags(DATABASE, AS_JSON)
+def list_keys(as_json: bool, **given: Any) -> None:
     """List the keys, without their secrets."""
     from ...store import keys
     from ...client.embedded.parts import open_database
 
-    with open_database(settings) as database:
+    with open_database(read_settings(**given)) as database:
         found = keys.list_all(database)
     if as_json:
         return print_json([asdict(key) for key in found])
@@ -104,15 +109,16 @@ def list_keys(settings: "Settings", as_json: AsJson = False) -> None:
 
 
 @keys_app.command("revoke")
-@with_flags(settings=database_flags)
-def revoke_key(
-    key: Annotated[str, Argument(metavar="ID_OR_NAME", help="One key's id, or a name for all its keys.")],
-    settings: "Settings",
-) -> None:
-    """Revoke keys. Their owner's jobs and files stay."""
+@click.argument("key", metavar="ID_OR_NAME")
+@flags(DATABASE)
+def revoke_key(key: str, **given: Any) -> None:
+    """Revoke one key by its id, or all of a name. Their owner's jobs and files stay."""
     from ...store import keys
     from ...client.embedded.parts import open_database
 
-    with open_database(settings) as database:
+    with open_database(read_settings(**given)) as database:
         count = keys.revoke(database, key)
     say(f"Revoked {count} key{'s' * (count != 1)}.")
+
+
+COMMANDS = [models_app, keys_app]

@@ -1,89 +1,83 @@
 """Commands that load a model on this machine, do one thing with it, and end."""
 
+import signal
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Any
 
-from typer import Argument, Exit, Option, Typer
+import click
 
-from ...engine.model_info import EngineOptions
-from ..flags import (
-    InputFile,
-    ModelKind,
-    engine_flags,
-    file_flags,
-    folder_flags,
-    output_flags,
-    request_flags,
-    with_flags,
-)
-from ...client.destinations import Output
+from ...client.environment import read_settings
+from ...client.options import ModelFlags, engine_options
+from ..flags import FILE, FOLDER, JOB, JOB_EXPORT, JOB_MODEL, MODEL, OUTPUT, OWN, RESTART, flags, take
+from ..help import Command
 from ..terminal import print_table, say
 
-if TYPE_CHECKING:
-    from ...settings import Settings
 
-app = Typer()
-
-
-@app.command(rich_help_panel="On this machine")
-@with_flags(request=request_flags, output=output_flags, options=engine_flags, settings=folder_flags)
-def run(
-    file: InputFile,
-    request: dict[str, Any],
-    output: Output,
-    options: EngineOptions,
-    settings: "Settings",
-    restart: Annotated[bool, Option("--restart", help="Drop an interrupted run's results.")] = False,
-) -> None:
+@click.command(cls=Command, section="On this machine")
+@click.argument("file")
+@flags(JOB, OWN, RESTART, OUTPUT, JOB_EXPORT, JOB_MODEL, FOLDER)
+def run(file: str, data_dir: Path | None, output: str | None, **given: Any) -> int:
     """Run one job from a file to a file, with no service to set up.
 
-    After Ctrl-C or a crash, the same command resumes it. Exits with 0 if every row succeeded.
+    FILE is JSONL, JSON, CSV, TSV, xlsx, Parquet or Arrow, perhaps .gz or .zst. After Ctrl-C or a crash, the
+    same command resumes the job. Exits with 0 if every row succeeded.
 
     \b
     batchyard run questions.jsonl -m Qwen/Qwen3-0.6B -p max_tokens=256 -o answers.jsonl
     batchyard run news.csv -m Qwen/Qwen3-0.6B --template 'Translate: {text}' -o news.out.csv
     batchyard run corpus.parquet -m intfloat/e5-small-v2 -o vectors.parquet
     """
-    from ...client import checks as input_file, local as local_job
+    from ...client.local import running
+    from ...client.orders import order_of
     from .. import report
+    from ..progress import CommandProgress
 
-    input_file.check(file, request, output, settings)
-    job = local_job.run(file, request, options, output, settings, restart)
-    raise Exit(0 if report.succeeded(job) else 1)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    model_flags = engine_options(take(given, ModelFlags.model_fields.keys() - {"kind"}))
+    settings, progress = read_settings(data_dir=data_dir), CommandProgress()
+    with (
+        order_of(file, given | {"output": output or "-"}) as order,
+        running(order, model_flags, settings, progress) as job,
+    ):
+        try:
+            report.finish(job.wait(progress=progress), order.destination)
+        except KeyboardInterrupt:
+            say("Stopping. The same command resumes the job.", "yellow")
+            raise
+    return report.exit_code(job)
 
 
-@app.command(rich_help_panel="On this machine")
-@with_flags(options=engine_flags, file_options=file_flags, settings=folder_flags)
+@click.command(cls=Command, section="On this machine")
+@click.argument("model")
+@click.option("--rows", metavar="FILE", help="A file whose first rows run beside the built-in ones.")
+@click.option("--input-column", help="The column of --rows to read.")
+@flags(MODEL, FILE, FOLDER)
 def verify(
-    model: Annotated[str, Argument(help="A hub name or a folder.")],
-    options: EngineOptions,
-    file_options: dict[str, Any],
-    settings: "Settings",
-    rows: Annotated[
-        Path | None,
-        Option(exists=True, dir_okay=False, help="A file whose first rows run beside the built-in ones."),
-    ] = None,
-    input_column: Annotated[str | None, Option(help="The column of --rows to read.")] = None,
-    kind: ModelKind = None,
-) -> None:
+    model: str, rows: str | None, input_column: str | None, data_dir: Path | None, **given: Any
+) -> int:
     """Check that the engine gives the answers that plain transformers gives.
 
-    Exits with 1 if they differ by more than rounding.
+    MODEL is a hub name or a folder. Exits with 1 if they differ by more than rounding.
 
     \b
     batchyard verify Qwen/Qwen3-0.6B --dtype bfloat16 --rows questions.jsonl
     """
-    from ...client import checks as input_file
+    from ..verified_rows import first_inputs
 
-    inputs = input_file.first_inputs(rows, input_column, file_options, settings) if rows else []
+    options = replace(engine_options(given), model=model)
+    inputs = first_inputs(Path(rows), input_column, given, read_settings(data_dir=data_dir)) if rows else []
 
     from .. import verification  # loads torch, so it comes after the quick check
 
-    report = verification.verify(replace(options, model=model, kind=kind), inputs)
+    report = verification.verify(options, inputs)
     print_table(["check", "value", "verdict"], [(c.name, c.value, c.verdict) for c in report.checks])
     say(report.reach)
     if not report.passed:
         say(f"The engine and transformers disagree on {model}. Try --backend padded.", "red")
-        raise Exit(1)
+        return 1
     say(f"The engine agrees with transformers on {model}.", "green")
+    return 0
+
+
+COMMANDS = [run, verify]

@@ -1,105 +1,100 @@
 """Commands that talk to a running service."""
 
 from itertools import islice
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument, Exit, Option, Typer
+import click
 
-from ..flags import AsJson, InputFile, client_flags, output_flags, read_settings, request_flags, with_flags
-from ...client.destinations import Output
+from ...client.destinations import Destination, destination_of
+from ...client.options import export_query
+from ...client.progress import rows_done
+from ..flags import AS_JSON, CLIENT, EXPORT, JOB_EXPORT, OUTPUT, OWN, SERVED_JOB, flags, take
+from ..help import Command, Group
+from ..progress import CommandProgress
 from ..terminal import local_time, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from ...protocol.jobs import JobObject
     from ...client.client import Client
+    from ...client.job import Job
 
-app = Typer()
-jobs_app = Typer(help="List, show, download, cancel, retry and delete jobs.")
-
-JobId = Annotated[str, Argument(metavar="JOB", help="The job's id.")]
-Wait = Annotated[
-    bool, Option("--wait", help="Follow the job to its end. Exits with 0 if every row succeeded.")
+JOB_ID = [click.argument("job_id", metavar="JOB")]
+WAIT = [
+    click.option(
+        "--wait", is_flag=True, help="Follow the job to its end. Exits with 0 if every row succeeded."
+    )
 ]
 
 
-@app.command(rich_help_panel="With a running service")
-@with_flags(request=request_flags, output=output_flags, client=client_flags)
-def submit(
-    file: InputFile,
-    request: dict[str, Any],
-    output: Output,
-    client: "Client",
-    wait: Wait = False,
-    priority: Annotated[int, Option(help="Higher runs first.")] = 0,
-    completion_window: Annotated[
-        str | None, Option(help="Expire the job after this long, such as 24h.")
-    ] = None,
-    webhook_url: Annotated[str | None, Option(help="Gets a signed event when the job ends.")] = None,
-    as_json: AsJson = False,
-) -> None:
+@click.command(cls=Command, section="With a running service")
+@click.argument("file")
+@flags(SERVED_JOB, OWN, OUTPUT, JOB_EXPORT, CLIENT, WAIT, AS_JSON)
+def submit(file: str, wait: bool, as_json: bool, output: str | None, **given: Any) -> int:
     """Upload a file, start a job on it, and print the job's id.
 
-    --output and --dry-run imply --wait.
+    FILE is JSONL, JSON, CSV, TSV, xlsx, Parquet or Arrow, perhaps .gz or .zst. --output and --dry-run imply
+    --wait.
 
     \b
     batchyard submit questions.jsonl -m chat -p max_tokens=256 --wait
     batchyard submit corpus.csv -m embed -o vectors.parquet
     """
-    from ...client import checks as input_file
+    from ...client.orders import order_of
 
-    input_file.check(file, request, output, read_settings())
-    request |= {"priority": priority, "completion_window": completion_window, "webhook_url": webhook_url}
-    wait = wait or request["dry_run"] or output.path is not None
-    _started(client, client.submit(file, request), wait, as_json, output if output.path else None)
+    client = _client(given)
+    with order_of(file, given | {"output": None if output == "-" else output}) as order:
+        job = client.start(order, CommandProgress())
+    return _started(job, wait or job.info.dry_run or bool(order.destination), as_json, order.destination)
 
 
-@jobs_app.command("list")
-@with_flags(client=client_flags)
-def list_jobs(
-    client: "Client",
-    limit: Annotated[int, Option(min=1, help="How many jobs to list.")] = 20,
-    as_json: AsJson = False,
-) -> None:
+@click.group(cls=Group, section="With a running service")
+def jobs() -> None:
+    """List, show, download, cancel, retry and delete jobs."""
+
+
+@jobs.command("list")
+@click.option("--limit", type=click.IntRange(1), default=20, help="How many jobs to list.")
+@flags(CLIENT, AS_JSON)
+def list_jobs(limit: int, as_json: bool, **given: Any) -> None:
     """List your jobs, newest first."""
-    from ..progress import done
-
-    jobs = list(islice(client.jobs(), limit))
+    found = [job.info for job in islice(_client(given).jobs(), limit)]
     if as_json:
-        return print_json([job.model_dump() for job in jobs])
+        return print_json([job.model_dump() for job in found])
     return print_table(
-        ["id", "status", "rows", "failed", "model", "created"],
+        ["id", "status", "rows", "failed", "model", "created", "name"],
         [
             (
                 job.id,
                 job.status,
-                f"{done(job):,}/{job.request_counts.total:,}",
+                f"{rows_done(job):,}/{job.request_counts.total:,}",
                 f"{job.request_counts.failed:,}",
                 job.model,
                 local_time(job.created_at),
+                (job.metadata or {}).get("name"),
             )
-            for job in jobs
+            for job in found
         ],
     )
 
 
-@jobs_app.command()
-@with_flags(client=client_flags)
-def show(job_id: JobId, client: "Client", wait: Wait = False, as_json: AsJson = False) -> None:
+@jobs.command()
+@flags(JOB_ID, CLIENT, WAIT, AS_JSON)
+def show(job_id: str, wait: bool, as_json: bool, **given: Any) -> int:
     """Show a job's progress, and why rows failed."""
     from .. import report
-    from ..progress import follow
 
-    job = follow(client, client.job(job_id)) if wait else client.job(job_id)
+    job = _client(given).job(job_id)
+    if wait:
+        job.wait(progress=CommandProgress())
     if as_json:
-        print_json(job.model_dump())
+        print_json(job.info.model_dump())
     else:
-        report.show(client, job)
-    raise Exit(1 if wait and not report.succeeded(job) else 0)
+        report.show(job)
+    return report.exit_code(job) if wait else 0
 
 
-@jobs_app.command()
-@with_flags(output=output_flags, client=client_flags)
-def results(job_id: JobId, output: Output, client: "Client") -> None:
+@jobs.command()
+@flags(JOB_ID, OUTPUT, EXPORT, CLIENT)
+def results(job_id: str, output: str | None, **given: Any) -> None:
     """Write a job's results in input order, to a file or to standard output.
 
     \b
@@ -107,53 +102,62 @@ def results(job_id: JobId, output: Output, client: "Client") -> None:
     """
     from .. import report
 
+    client, query = _client(given), export_query(given)
+    destination = destination_of(output or "-", query.get("format"))
     job = client.job(job_id)
-    if not job.status.ended:
+    if not job.info.status.ended:
         say("The job is still running, so these are only its results so far.", "yellow")
-    output.write(client.export(job_id, output))
-    report.print_warnings(job)
+    job.write(destination, **query)
+    report.print_warnings(job.info)
 
 
-@jobs_app.command()
-@with_flags(client=client_flags)
-def cancel(job_id: JobId, client: "Client", as_json: AsJson = False) -> None:
+@jobs.command()
+@flags(JOB_ID, CLIENT, AS_JSON)
+def cancel(job_id: str, as_json: bool, **given: Any) -> None:
     """Stop a job. Its finished rows stay."""
-    job = client.cancel(job_id)
+    info = _client(given).job(job_id).cancel().info
     if as_json:
-        print_json(job.model_dump())
-    say(f"The job is {job.status}.")
+        print_json(info.model_dump())
+    say(f"The job is {info.status}.")
 
 
-@jobs_app.command()
-@with_flags(client=client_flags)
-def retry(job_id: JobId, client: "Client", wait: Wait = False, as_json: AsJson = False) -> None:
+@jobs.command()
+@flags(JOB_ID, CLIENT, WAIT, AS_JSON)
+def retry(job_id: str, wait: bool, as_json: bool, **given: Any) -> int:
     """Start a new job of the failed and unfinished rows, and print its id."""
-    _started(client, client.retry(job_id), wait, as_json)
+    return _started(_client(given).job(job_id).retry(), wait, as_json)
 
 
-@jobs_app.command()
-@with_flags(client=client_flags)
-def delete(job_id: JobId, client: "Client") -> None:
+@jobs.command()
+@flags(JOB_ID, CLIENT)
+def delete(job_id: str, **given: Any) -> None:
     """Delete a job that has ended, with its results."""
-    client.delete(job_id)
+    _client(given).job(job_id).delete()
     say("Deleted.")
 
 
-def _started(
-    client: "Client", job: "JobObject", wait: bool, as_json: bool, output: Output | None = None
-) -> None:
+def _client(given: dict[str, Any]) -> "Client":
+    """Takes its own flags out of `given`."""
+    from ...client.client import Client
+
+    return Client(**take(given, ["url", "api_key"]))
+
+
+def _started(job: "Job", wait: bool, as_json: bool, destination: Destination | None = None) -> int:
     from .. import report
-    from ..progress import follow
 
     if not as_json:
         print(job.id, flush=True)
     if wait:
         try:
-            job = follow(client, job)
+            job.wait(progress=CommandProgress())
         except KeyboardInterrupt:
             say(f"The job goes on. `batchyard jobs cancel {job.id}` stops it.", "yellow")
             raise
-        report.finish(client, job, output)
+        report.finish(job, destination)
     if as_json:
-        print_json(job.model_dump())
-    raise Exit(1 if wait and not report.succeeded(job) else 0)
+        print_json(job.info.model_dump())
+    return report.exit_code(job) if wait else 0
+
+
+COMMANDS = [submit, jobs]

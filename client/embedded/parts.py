@@ -6,15 +6,12 @@ import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from functools import partial
 from typing import TYPE_CHECKING
 
 from ...engine.model_info import EngineOptions
 from ...protocol.errors import RequestError
 from ...settings import Settings
-from .sharing import in_waves
-from .supervisor import Supervisor
-from ...cli.terminal import CommandError, say
+from ..errors import OptionError, StackError
 
 if TYPE_CHECKING:
     from ...store.database import Database
@@ -34,12 +31,12 @@ def open_database(settings: Settings, *, migrate: bool = False) -> Iterator["Dat
             (schema.migrate if migrate or database.embedded else schema.check)(database)
             yield database
     except ArgumentError:
-        raise CommandError("The database URL should look like postgresql://USER@HOST/NAME.") from None
+        raise OptionError("The database URL should look like postgresql://USER@HOST/NAME.") from None
     except UNAVAILABLE as error:
         cause = str(getattr(error, "orig", error)).splitlines()[0]
-        raise CommandError(f"Cannot use the database: {cause}") from None
+        raise StackError(f"Cannot use the database: {cause}") from None
     except (schema.SchemaError, StoreError, RequestError) as error:
-        raise CommandError(error) from None
+        raise StackError(str(error)) from None
 
 
 def check_database(settings: Settings) -> None:
@@ -59,8 +56,8 @@ def listen(settings: Settings) -> socket.socket:
         )
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise CommandError(f"Port {settings.port} is in use. Choose another with --port.") from None
-        raise CommandError(
+            raise StackError(f"Port {settings.port} is in use. Choose another with `port`.") from None
+        raise StackError(
             f"Cannot listen on {settings.host}, port {settings.port}: {error.strerror}"
         ) from None
     # asyncio sets this only on sockets of its own. Without it, each reply's body waits 40 ms for an ACK.
@@ -73,12 +70,12 @@ def url_of(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def api(settings: Settings, listener: socket.socket) -> None:
+def api(settings: Settings, descriptor: int) -> None:
     from ...api.server import serve
     from ...processes import logs
 
     logs.configure(settings)
-    serve(settings, listener)
+    serve(settings, socket.socket(fileno=descriptor))
 
 
 def coordinator(settings: Settings) -> None:
@@ -95,24 +92,13 @@ def worker(settings: Settings, name: str, options: EngineOptions) -> None:
     run_worker(settings, name, options)
 
 
-@contextmanager
-def embedded_stack(
-    settings: Settings, listener: socket.socket, models: Mapping[str, EngineOptions]
-) -> Iterator[Supervisor]:
-    """Every part under one supervisor, once each model's worker has registered."""
-    from ...store.reports import list_workers
+def register(settings: Settings, models: Mapping[str, EngineOptions]) -> None:
+    from ...engine.loading.devices import claim_device
+    from ...engine.loading.loader import describe
+    from ...engine.loading.tokenizer_files import saved_files
+    from ...store import models as registry
 
-    parts = {"API": partial(api, settings, listener), "coordinator": partial(coordinator, settings)}
-    if models:
-        say(f"Loading {', '.join(models)} ...")
-    with Supervisor(parts) as supervisor:
-        with open_database(settings) as database:
-            for wave in in_waves(models):
-                earlier = {other.id for other in list_workers(database)}  # a dead one's pid may be used again
-                added = {f"worker for {name}": partial(worker, settings, name, wave[name]) for name in wave}
-                supervisor.add(added)
-                while {(socket.gethostname(), supervisor.pid_of(part)) for part in added} - {
-                    (new.host, new.pid) for new in list_workers(database) if new.id not in earlier
-                }:
-                    supervisor.sleep()
-        yield supervisor
+    with open_database(settings) as database:
+        for name, options in models.items():
+            found = describe(registry.resuming(database, name, options), claim_device(options.device))
+            registry.register(database, name, found.info, saved_files(found.tokenizer))

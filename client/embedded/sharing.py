@@ -1,12 +1,13 @@
 """Divides one device's memory among the models that start together."""
 
-import multiprocessing
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from ...engine.loading import driver
 from ...engine.model_info import EngineOptions
+from .children import in_child
 
 Models = Mapping[str, EngineOptions]
 
@@ -27,7 +28,7 @@ def in_waves(models: Models) -> Iterator[Models]:
         share = machine.memory_fraction / max(len(models), 1)
         yield {name: replace(options, memory_fraction=share) for name, options in models.items()}
         return
-    weights = _generators_weights(models)
+    weights = in_child("look at the models", partial(_generators_weights, dict(models)))
     before = after = _measure(machine.device)
     if scorers := {name: options for name, options in models.items() if name not in weights}:
         yield scorers
@@ -44,6 +45,10 @@ def in_waves(models: Models) -> Iterator[Models]:
 def _is_gpu(device: str | None) -> bool:
     if not (device or "cuda").startswith("cuda") or driver.cuda_version() is None:
         return False  # without loading torch
+    return in_child("look for a GPU", _has_gpu)
+
+
+def _has_gpu() -> bool:
     import torch
 
     return torch.cuda.is_available()
@@ -65,8 +70,7 @@ def _generators_weights(models: Models) -> dict[str, int]:
 
 def _measure(device: str | None) -> Memory:
     """In a process of its own, since one that has asked keeps some of the GPU's memory until it ends."""
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        return pool.apply(_memory, (device,))
+    return in_child("look at the GPU", partial(_memory, device))
 
 
 def _memory(device: str | None) -> Memory:

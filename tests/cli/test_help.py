@@ -4,12 +4,11 @@ import shlex
 import sys
 
 import pytest
-import typer
 from batchyard.cli.main import app
 from batchyard.engine.model_info import EngineOptions
 from support.commands import EXAMPLES, ROOT, execute, output_of
 
-COMMANDS = typer.main.get_command(app).commands
+COMMANDS = app.commands
 
 
 def flags_of(command):
@@ -20,7 +19,7 @@ def test_help_loads_nothing_slow(tmp_path):
     result = execute(tmp_path, sys.executable, "-X", "importtime", "-m", "batchyard", "run", "--help")
     assert "batchyard run questions.jsonl" in output_of(result)
     loaded = set(re.findall(r"\| +(\w+)", result.stderr))
-    assert "typer" in loaded
+    assert "click" in loaded
     assert not loaded & {"celery", "fastapi", "httpx2", "numpy", "pydantic_settings", "sqlalchemy", "torch"}
 
 

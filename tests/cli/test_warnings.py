@@ -1,9 +1,7 @@
 import shlex
-from types import SimpleNamespace
 
 import pytest
 from batchyard.cli import progress
-from batchyard.cli.flags import job_flags
 from batchyard.protocol.jobs import JobObject
 from batchyard.settings import Settings
 from support.commands import batchyard, read_rows, write_rows
@@ -32,32 +30,13 @@ def test_a_flag_that_is_given_twice_is_warned_of(call, tmp_path, command, warnin
     assert lines[:-1] == [f"Warning: {warning}" for warning in warnings]
 
 
-def test_a_request_has_the_newer_options_only_if_they_are_set():
-    """A run's folder is named for the request, so that of an interrupted run must stay as it was."""
-    assert job_flags("m").keys() == {
-        "model",
-        "kind",
-        "params",
-        "input_column",
-        "template",
-        "system",
-        "endpoint",
-        "dry_run",
-    }
-    assert job_flags("m", response_columns="a, b")["response_columns"] == ["a", "b"]
-    assert (
-        job_flags("m", response_columns="", drop_last_answer=False).items()
-        > {"response_columns": [], "drop_last_answer": False}.items()
-    )
-
-
 def test_a_long_jobs_warnings_are_told_once_while_it_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(progress, "LOG_SECONDS", -1)
     with local_api(Settings(data_dir=tmp_path)) as api:
         job = JobObject(**api.submit(inputs=[{"prompt": "Why?"}, {"prompt": " "}]).json())
-        looks = iter([api.planned, api.planned, api.finished])
-        client = SimpleNamespace(job=lambda job_id: JobObject(**next(looks)(job_id)))
-        assert progress.follow(client, job, lambda _: None).status == "completed"
+        shown = progress.CommandProgress()
+        for look in (api.planned, api.planned, api.finished):
+            shown.show_job(JobObject(**look(job.id)))
     assert capsys.readouterr().err.count("Warning: line 2: the input column 'prompt' is blank") == 1
 
 

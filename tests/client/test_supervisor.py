@@ -11,8 +11,9 @@ STARTED = r"part (\d+) child (\d+)"
 
 @pytest.fixture
 def supervise(tmp_path):
-    command = [sys.executable, "-m", "support.supervised"]
-    return lambda behaviour: running(tmp_path, *command, behaviour, PYTHONPATH=str(ROOT / "tests"))
+    command = [sys.executable, "-c", "from support.supervised import main; main()"]
+    path = os.pathsep.join([str(ROOT / "tests"), *sys.path])
+    return lambda behaviour: running(tmp_path, *command, behaviour, PYTHONPATH=path)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])

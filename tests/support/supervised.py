@@ -1,4 +1,4 @@
-"""A supervisor of one part, which has a child of its own: python -m support.supervised BEHAVIOUR"""
+"""A supervisor of one part, which has a child of its own. `main` takes its behaviour as an argument."""
 
 import os
 import signal
@@ -7,14 +7,13 @@ import sys
 import time
 from functools import partial
 
-import typer
-from batchyard.client.embedded.supervisor import Supervisor
-from batchyard.cli.terminal import CommandError
+from batchyard import StackError
+from batchyard.client.embedded.supervisor import Part, Supervisor
 
 
 def part(behaviour):
     if behaviour == "refuses":
-        raise CommandError("no such model")
+        raise StackError("no such model")
     if behaviour == "stubborn":
         signal.signal(signal.SIGTERM, lambda *_: print("asked to stop", flush=True))
     child = subprocess.Popen(["sleep", "600"])
@@ -24,11 +23,14 @@ def part(behaviour):
     time.sleep(600)
 
 
-if __name__ == "__main__":
+def main():
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    parts = {"part": Part(partial(part, sys.argv[1]))}
     try:
-        with Supervisor({"part": partial(part, sys.argv[1])}) as supervisor:
+        with Supervisor(parts, partial(print, flush=True)) as supervisor:
             supervisor.sleep(600)
-    except typer.Exit as end:
-        sys.exit(end.exit_code)
+    except StackError as error:
+        print(f"Error: {error}")
+        sys.exit(2)
     except KeyboardInterrupt:
         sys.exit(0)

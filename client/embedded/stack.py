@@ -1,0 +1,78 @@
+"""The API, the coordinator and a worker for each model, under one supervisor."""
+
+import socket
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING
+
+from ...engine.model_info import EngineOptions
+from ...settings import Settings
+from ..client import Client
+from ..connection import Connection
+from ..progress import Progress
+from . import parts
+from .children import in_child
+from .sharing import in_waves
+from .supervisor import Part, Supervisor
+
+if TYPE_CHECKING:
+    from ...store.database import Database
+
+Models = Mapping[str, EngineOptions]  # by the name that each is served under
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    settings: Settings
+    database: "Database"
+    supervisor: Supervisor
+    progress: Progress
+
+    def load(self, models: Models) -> None:
+        """Returns once each model has a live worker."""
+        from ...store import models as registry
+
+        self.progress.note(f"Loading {', '.join(models)} ...")
+        for wave in in_waves(models):
+            self.supervisor.add(
+                {
+                    f"worker for {name}": Part(partial(parts.worker, self.settings, name, options))
+                    for name, options in wave.items()
+                }
+            )
+            while wave.keys() - {each.name for each in registry.list_all(self.database) if each.live_workers}:
+                self.supervisor.sleep()
+
+    def describe(self, models: Models) -> None:
+        """Registers the models without their weights, which is enough for a dry run."""
+        in_child("look at the models", partial(parts.register, self.settings, dict(models)))
+
+
+@contextmanager
+def embedded_stack(settings: Settings, listener: socket.socket, progress: Progress) -> Iterator[Stack]:
+    """With no model yet."""
+    first = {
+        "API": Part(partial(parts.api, settings, listener.fileno()), listener),
+        "coordinator": Part(partial(parts.coordinator, settings)),
+    }
+    with parts.open_database(settings) as database, Supervisor(first, progress.note) as supervisor:
+        yield Stack(settings, database, supervisor, progress)
+
+
+@contextmanager
+def private_stack(settings: Settings, progress: Progress) -> Iterator[tuple[Stack, Client]]:
+    """On a socket that, unlike a port, is closed to the machine's other users and never taken."""
+    with (
+        tempfile.TemporaryDirectory(prefix="batchyard-") as folder,
+        socket.socket(socket.AF_UNIX) as listener,
+    ):
+        listener.bind(address := f"{folder}/api")
+        listener.listen()
+        with (
+            embedded_stack(settings, listener, progress) as stack,
+            closing(Connection("http://localhost", None, address, stack.supervisor.sleep)) as connection,
+        ):
+            yield stack, Client(connection)

@@ -1,0 +1,36 @@
+"""A job as the user asked for it: the rows, the options, and where the results go."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from .destinations import Destination, destination_of
+from .errors import OptionError
+from .options import Options
+from .sources import Source, source_of
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    source: Source
+    options: Options
+    destination: Destination | None
+
+
+@contextmanager
+def order_of(data: object, keywords: Mapping[str, Any]) -> Iterator[Order]:
+    """Refuses what can be refused before an upload or a model's load. Every job starts here."""
+    from .checks import check_rows  # loads the readers of every format
+
+    options = Options.of(keywords)
+    output = options.own.output
+    destination = None if output is None else destination_of(output, options.export.get("format"))
+    if options.export.get("pairs") and options.request.get("kind") != "best_of_n":
+        raise OptionError("`pairs` needs `kind` best_of_n.")
+    with source_of(data) as source:
+        for file in source.files:
+            if destination and file.path and destination.overwrites(file.path):
+                raise OptionError(f"The results would overwrite the input, {file.place}. Change `output`.")
+        check_rows(source, options.request)
+        yield Order(source, options, destination)

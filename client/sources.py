@@ -1,0 +1,73 @@
+"""Where a job's rows come from. `source_of` is the one place that chooses."""
+
+import hashlib
+import os
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Self
+
+from .errors import InputError
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+BLOCK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class InputFile:
+    """Bytes that the client can read, as often as it needs."""
+
+    name: str  # its suffixes tell its format
+    place: str  # what a message calls it
+    size: int
+    open: Callable[[], AbstractContextManager[IO[bytes]]]
+    path: Path | None = None  # if it is a file of the user's on this machine
+
+    @classmethod
+    def at(cls, path: Path) -> Self:
+        if not path.exists():
+            raise InputError(f"There is no file {path}.")
+        if not path.is_file():
+            raise InputError(f"{path} is not a regular file. Save the rows in one first.")
+        return cls(path.name, str(path), path.stat().st_size, partial(path.open, "rb"), path)
+
+    def blocks(self, size: int = BLOCK_BYTES) -> Generator[bytes]:
+        with self.open() as data:
+            yield from iter(partial(data.read, size), b"")
+
+
+@dataclass(frozen=True)
+class Source:
+    """Rows in files that the client reads and uploads. Any other kind of input overrides what differs."""
+
+    title: str  # the job's, unless it is given a `name`
+    files: Sequence[InputFile]
+
+    def send(self, upload: Callable[[InputFile], str]) -> dict[str, Any]:
+        """The fields of POST /v1/jobs that name the input. `upload` gives a file's id."""
+        (file,) = self.files
+        return {"input_file_id": upload(file)}
+
+    def identify(self, digest: "hashlib._Hash") -> object:
+        """Feeds the rows to the digest that names a run's folder, and returns what else tells them apart."""
+        (file,) = self.files
+        for block in file.blocks():
+            digest.update(block)
+        return Path(file.name).suffixes
+
+    def like_input(self, results: "pa.Table") -> Any:
+        """What `run` returns for these results."""
+        return results
+
+
+@contextmanager
+def source_of(data: object) -> Iterator[Source]:
+    """Whatever had to be written down for the upload is gone when the block ends."""
+    if not isinstance(data, str | os.PathLike):
+        raise InputError(f"The rows cannot be read from a {type(data).__name__}.")
+    file = InputFile.at(Path(data).expanduser())
+    yield Source(file.name, [file])
