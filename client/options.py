@@ -123,7 +123,7 @@ def engine_options(given: Mapping[str, Any]) -> EngineOptions:
     variables = {name: os.environ.get(variable) or None for name, variable in FLAG_VARIABLES.items()}
     flags = _checked(ModelFlags, _as_json(ModelFlags, variables) | _as_json(ModelFlags, given))
     template = flags.chat_template.read_text(encoding="utf-8-sig") if flags.chat_template else None
-    converted = {"chat_template": template, "ignore_weights": tuple(flags.ignore_weights)}
+    converted: dict[str, Any] = {"chat_template": template, "ignore_weights": tuple(flags.ignore_weights)}
     return EngineOptions(model="", **dict(flags) | converted)
 
 

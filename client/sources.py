@@ -33,7 +33,7 @@ class InputFile:
             raise InputError(f"There is no file {path}.")
         if not path.is_file():
             raise InputError(f"{path} is not a regular file. Save the rows in one first.")
-        return cls(path.name, str(path), path.stat().st_size, partial(path.open, "rb"), path)
+        return cls(path.name, str(path), path.stat().st_size, lambda: path.open("rb"), path)
 
     def blocks(self, size: int = BLOCK_BYTES) -> Generator[bytes]:
         with self.open() as data:

@@ -25,8 +25,8 @@ def keys_app() -> None:
 @flags(DATABASE, AS_JSON)
 def list_models(as_json: bool, **given: Any) -> None:
     """List the registered models."""
-    from ...store import models
     from ...client.embedded.parts import open_database
+    from ...store import models
 
     with open_database(read_settings(**given)) as database:
         found = models.list_all(database)
@@ -54,8 +54,8 @@ def list_models(as_json: bool, **given: Any) -> None:
 @flags(DATABASE)
 def remove_model(name: str, **given: Any) -> None:
     """Stop accepting jobs for a model that has no live worker and no unfinished job."""
-    from ...store import models
     from ...client.embedded.parts import open_database
+    from ...store import models
 
     with open_database(read_settings(**given)) as database:
         models.remove(database, name)
@@ -64,7 +64,9 @@ def remove_model(name: str, **given: Any) -> None:
 
 @keys_app.command("create")
 @click.argument("name")
-@click.option("--outrank", is_flag=True, help="Let its jobs' priorities count against other owners' jobs too.")
+@click.option(
+    "--outrank", is_flag=True, help="Let its jobs' priorities count against other owners' jobs too."
+)
 @flags(DATABASE)
 def create_key(name: str, outrank: bool, **given: Any) -> None:
     """Print a new key, this once. From the first key on, the API needs one.
@@ -74,8 +76,8 @@ def create_key(name: str, outrank: bool, **given: Any) -> None:
     \b
     export BATCHYARD_API_KEY=$(batchyard keys create research)
     """
-    from ...store import keys
     from ...client.embedded.parts import open_database
+    from ...store import keys
 
     with open_database(read_settings(**given)) as database:
         print(keys.create(database, name, outranks=outrank))
@@ -85,8 +87,8 @@ def create_key(name: str, outrank: bool, **given: Any) -> None:
 @flags(DATABASE, AS_JSON)
 def list_keys(as_json: bool, **given: Any) -> None:
     """List the keys, without their secrets."""
-    from ...store import keys
     from ...client.embedded.parts import open_database
+    from ...store import keys
 
     with open_database(read_settings(**given)) as database:
         found = keys.list_all(database)
@@ -113,8 +115,8 @@ def list_keys(as_json: bool, **given: Any) -> None:
 @flags(DATABASE)
 def revoke_key(key: str, **given: Any) -> None:
     """Revoke one key by its id, or all of a name. Their owner's jobs and files stay."""
-    from ...store import keys
     from ...client.embedded.parts import open_database
+    from ...store import keys
 
     with open_database(read_settings(**given)) as database:
         count = keys.revoke(database, key)

@@ -1,7 +1,7 @@
 import json
 
 from batchyard.cli.main import app
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 
 def test_the_list_shows_which_keys_outrank(tmp_path):
