@@ -32,18 +32,20 @@ class Stack:
     progress: Progress
 
     def load(self, models: Models) -> None:
-        """Returns once each model has a live worker."""
-        from ...store import models as registry
+        """Returns once each model's worker has registered."""
+        from ...store.reports import list_workers
 
         self.progress.note(f"Loading {', '.join(models)} ...")
         for wave in in_waves(models):
-            self.supervisor.add(
-                {
-                    f"worker for {name}": Part(partial(parts.worker, self.settings, name, options))
-                    for name, options in wave.items()
-                }
-            )
-            while wave.keys() - {each.name for each in registry.list_all(self.database) if each.live_workers}:
+            earlier = {other.id for other in list_workers(self.database)}  # a dead one's pid may return
+            added = {
+                f"worker for {name}": Part(partial(parts.worker, self.settings, name, options))
+                for name, options in wave.items()
+            }
+            self.supervisor.add(added)
+            while {(socket.gethostname(), self.supervisor.pid_of(part)) for part in added} - {
+                (new.host, new.pid) for new in list_workers(self.database) if new.id not in earlier
+            }:
                 self.supervisor.sleep()
 
     def describe(self, models: Models) -> None:

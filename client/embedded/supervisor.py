@@ -68,7 +68,7 @@ class Supervisor:
 
     def pid_of(self, name: str) -> int | None:
         """None until the part has started."""
-        return child.process.pid if (child := self._children.get(name)) else None
+        return started.child.process.pid if (started := self._started.get(name)) else None
 
     def sleep(self, seconds: float = POLL_SECONDS) -> None:
         """Waits, or raises the reason why a part cannot be kept running."""

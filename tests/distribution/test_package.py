@@ -40,7 +40,9 @@ def wheel(source):
 def test_the_wheel_holds_every_source_file_and_nothing_else(source, wheel):
     files = [path.relative_to(source) for path in source.rglob("*") if path.is_file()]
     expected = {
-        f"batchyard/{path}" for path in files if path.parts[0] in SHIPPED or path.parts[0].endswith((".py", ".typed"))
+        f"batchyard/{path}"
+        for path in files
+        if path.parts[0] in SHIPPED or path.parts[0].endswith((".py", ".typed"))
     }
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected
