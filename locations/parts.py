@@ -3,17 +3,17 @@
 Its other files are empty and have names that start with `_`, so that readers of Parquet pass them over.
 """
 
-import secrets
-from collections.abc import Iterable
-from contextlib import suppress
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
 
 from .drivers import writer_of
 from .urls import WILDCARD, Entry, Location, LocationError
+from .whole_files import PARTIAL, discard, probe, write_whole
 
 MAX_PARTS = 100_000  # their numbers have five digits, so that their names sort
 SUCCESS = "_SUCCESS"
-_CLAIM = "_batchyard-"  # and the job's id
-_PARTIAL = ".partial"
+_CLAIM = "_batchyard-"  # and what `claim_of` gives
 
 
 def part_name(number: int) -> str:
@@ -21,14 +21,23 @@ def part_name(number: int) -> str:
     return f"part-{number:05}.parquet"
 
 
+def claim_of(job_id: str, ranges: Sequence[range], options: Mapping[str, object] | None = None) -> str:
+    """Parts that were cut or shaped in another way must not be mixed with these, though of the same job."""
+    facts = json.dumps([[rows.stop for rows in ranges], options or {}], sort_keys=True)
+    return f"{job_id}-{hashlib.sha256(facts.encode()).hexdigest()[:8]}"
+
+
 def _claimant(name: str) -> str | None:
-    """The job whose claim a file of this name is."""
     return name.removeprefix(_CLAIM) if name.startswith(_CLAIM) else None
 
 
 def unfinished_output(names: set[str]) -> str | None:
     """The job that has yet to finish a folder with files of these names."""
-    return None if SUCCESS in names else min(_claims(names), default=None)
+    return None if SUCCESS in names else min(map(_job_of, _claims(names)), default=None)
+
+
+def _job_of(claim: str) -> str:
+    return claim.partition("-")[0]
 
 
 def _claims(names: Iterable[str]) -> set[str]:
@@ -42,46 +51,36 @@ class PartsFolder:
         self.location = location
         self._writer = writer_of(location)
 
-    def check(self, job: str | None = None) -> None:
-        """Refuses now what would otherwise fail after the work. `job` may have begun to write here."""
-        self._check_free(job)
+    def check_free(self) -> None:
+        """This and the next refuse now what would otherwise fail after the work."""
+        self._check_free(None)
         self._check_above()
-        probe = self._partial("probe")
-        try:
-            self._writer.write(probe, [b"batchyard"])
-        except LocationError:
-            self._discard(probe)
-            raise
-        self._writer.remove(probe)
 
-    def claim(self, job: str) -> None:
+    def check_writable(self) -> None:
+        self._check_is_folder()
+        probe(self.location)
+
+    def claim(self, claim: str) -> None:
         """Each of two rivals writes its claim before it looks again, so at most one goes on."""
-        names = self._check_free(job)
-        if _claims(names) == {job}:
+        names = self._check_free(claim)
+        if _claims(names) == {claim}:
             return
         for name in sorted(names, reverse=True):
             if name == SUCCESS or _claimant(name):  # of an output whose parts were deleted
                 self._writer.remove(self.location / name)
-        self._writer.write(self.location / (_CLAIM + job), [])
+        self._writer.write(self.location / (_CLAIM + claim), [])
         try:
-            self._check_free(job, claiming=True)
+            self._check_free(claim, claiming=True)
             self._check_above()
         except LocationError:
-            self._discard(self.location / (_CLAIM + job))
+            discard(self.location / (_CLAIM + claim))
             raise
 
     def written(self) -> set[str]:
         return {name for name in self._names() if not name.startswith(("_", "."))}
 
     def write(self, number: int, chunks: Iterable[bytes]) -> None:
-        """The part appears whole or not at all, even while another process writes it too."""
-        partial = self._partial(part_name(number).removesuffix(".parquet"))
-        try:
-            self._writer.write(partial, chunks)
-            self._writer.move(partial, self.location / part_name(number))
-        except BaseException:
-            self._discard(partial)
-            raise
+        write_whole(self.location / part_name(number), chunks)
 
     def finish(self, count: int) -> None:
         """Says that all `count` parts are there, and removes what killed writers left."""
@@ -91,32 +90,31 @@ class PartsFolder:
                 f"{self.location / missing[0]} was removed after it was written", "storage_error"
             )
         for name in names:
-            if name.startswith("_") and name.endswith(_PARTIAL):
+            if name.startswith("_") and name.endswith(PARTIAL):
                 self._writer.remove(self.location / name)
         self._writer.write(self.location / SUCCESS, [])
-
-    def release(self, job: str) -> None:
-        """Frees a folder in which the job wrote no part."""
-        if not self.written():
-            self._writer.remove(self.location / (_CLAIM + job))
 
     def _names(self) -> set[str]:
         return {entry.location.name for entry in self._writer.children(self.location)}
 
-    def _check_free(self, job: str | None, claiming: bool = False) -> set[str]:
-        """The names in the folder."""
+    def _check_is_folder(self) -> None:
+        """Or can become one."""
         if (found := self._writer.find(self.location)) and not found.is_folder:
             raise _taken(f"{self.location} is a file, and not a folder")
+
+    def _check_free(self, claim: str | None, claiming: bool = False) -> set[str]:
+        """The names in the folder."""
+        self._check_is_folder()
         entries = self._writer.children(self.location)
         names = {entry.location.name for entry in entries}
         claims = _claims(names)
-        if claims == {job} and not claiming:
+        if claims == {claim} and not claiming:
             return names
-        rivals = sorted(claims - {job})
+        rivals = sorted(claims - {claim})
         occupant = self._occupant(entries)
         if rivals and (occupant or claiming or SUCCESS not in names):
             held = "holds the output" if SUCCESS in names else "is taken by the unfinished output"
-            raise _taken(f"{self.location} {held} of {rivals[0]}")
+            raise _taken(f"{self.location} {held} of {_job_of(rivals[0])}")
         if occupant:
             raise _taken(f"{self.location} is not empty: it holds {occupant}")
         return names
@@ -143,15 +141,8 @@ class PartsFolder:
                 names = [entry.location.name for entry in self._writer.children(folder)]
             except LocationError:  # the credentials may reach no higher
                 return
-            if jobs := _claims(names):
-                raise _taken(f"{self.location} is inside the output of {min(jobs)}")
-
-    def _partial(self, stem: str) -> Location:
-        return self.location / f"_{stem}-{secrets.token_hex(4)}{_PARTIAL}"
-
-    def _discard(self, file: Location) -> None:
-        with suppress(LocationError):
-            self._writer.remove(file)
+            if claims := _claims(names):
+                raise _taken(f"{self.location} is inside the output of {_job_of(min(claims))}")
 
 
 def _taken(problem: str) -> LocationError:

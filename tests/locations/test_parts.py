@@ -22,7 +22,7 @@ def folder_in(place, name="out"):
 
 
 def written(folder, job="job_1", count=2):
-    folder.check(job)
+    folder.check_writable()
     folder.claim(job)
     for number in reversed(range(count)):
         folder.write(number, part(number))
@@ -79,9 +79,9 @@ def test_no_job_writes_in_above_or_below_anothers_output(place):
         "file": "is a file",
     }
     for name, said in expected.items():
-        for step in (folder_in(place, name).check, folder_in(place, name).claim):
+        for step in (PartsFolder.check_free, lambda folder: folder.claim("job_2")):
             with pytest.raises(LocationError, match=said):
-                step("job_2")
+                step(folder_in(place, name))
     assert {name: place.read(name) for name in place.names()} == before
     written(folder_in(place, "all/done2"), "job_2")
     written(folder_in(place, "all/done"), "job_1")
@@ -89,13 +89,9 @@ def test_no_job_writes_in_above_or_below_anothers_output(place):
 
 def test_a_folder_is_free_again_once_its_parts_are_gone(place):
     folder = written(folder_in(place), count=1)
-    folder.release("job_1")
-    assert "_batchyard-job_1" in place.names("out")
     place.remove("out/part-00000.parquet")
     folder.claim("job_2")
     assert place.names("out") == ["_batchyard-job_2"]
-    folder.release("job_2")
-    assert place.names("out") == []
 
 
 def test_of_jobs_that_race_for_a_folder_at_most_one_gets_it(place):
@@ -119,11 +115,11 @@ def test_of_jobs_that_race_for_a_folder_at_most_one_gets_it(place):
 
 def test_a_missing_bucket_or_right_is_found_before_the_work(bucket, s3_server, monkeypatch):
     with pytest.raises(LocationError, match="the bucket does not exist"):
-        PartsFolder(Location.parse("s3://never-made/out/")).check()
+        PartsFolder(Location.parse("s3://never-made/out/")).check_writable()
     for name, value in s3_server.environment("reader").items():
         monkeypatch.setenv(name, value)
     with pytest.raises(LocationError, match=f"cannot write to {bucket}/out: access is denied"):
-        PartsFolder(Location.parse(f"{bucket}/out/")).check()
+        PartsFolder(Location.parse(f"{bucket}/out/")).check_writable()
     with pytest.raises(LocationError, match="only read"):
         PartsFolder(Location.parse("hf://datasets/team/corpus/out/"))
 
@@ -136,7 +132,7 @@ def test_a_full_disk_gives_one_line_and_leaves_no_piece(tmp_path, monkeypatch):
         return real("/dev/full", os.O_WRONLY)
 
     monkeypatch.setattr(os, "open", opened_on_a_full_disk)
-    for step in (folder.check, lambda: folder.write(0, part(1))):
+    for step in (folder.check_writable, lambda: folder.write(0, part(1))):
         with pytest.raises(LocationError, match=f"^cannot write to {tmp_path}: the disk is full"):
             step()
     assert list(tmp_path.iterdir()) == []
