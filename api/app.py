@@ -17,6 +17,7 @@ from .dependencies import Service
 from .guard import Guard, is_public
 from .intake import Intake
 from .replies import JsonReply, handle_errors
+from .resuming import Resuming
 
 ERROR_REPLY = {
     "description": "OpenAI's error envelope.",
@@ -60,7 +61,11 @@ def create_app(settings: Settings) -> FastAPI:
         lifespan=lifespan,
         default_response_class=JsonReply,
         generate_unique_id_function=lambda route: route.name,
-        middleware=[Middleware(Guard, settings, database), Middleware(BodyLimits, settings)],
+        middleware=[
+            Middleware(Guard, settings, database),
+            Middleware(BodyLimits, settings),
+            Middleware(Resuming),
+        ],
         docs_url=None,  # both viewers load their scripts from another site
         redoc_url=None,
     )

@@ -104,6 +104,14 @@ def create_upload(request: UploadRequest, service: Parts, owner: Owner) -> Uploa
     return _describe_upload(uploads.create(service.database, owner, _new_file(request), request.bytes))
 
 
+@router.get("/uploads/{upload_id}")
+def get_upload(upload_id: str, service: Parts, owner: Owner) -> UploadObject:
+    """A completed one has its `file`, for a client that missed the reply to `complete`."""
+    upload = uploads.get(service.database, owner, upload_id)
+    file = files.get(service.database, owner, upload.file_id) if upload.status == "completed" else None
+    return _describe_upload(upload, _describe(service, file) if file else None)
+
+
 @router.post("/uploads/{upload_id}/parts", openapi_extra=_form_schema("data", {}))
 async def add_upload_part(upload_id: str, request: Request, database: Db, owner: Owner) -> UploadPart:
     upload = await run_in_threadpool(uploads.get_pending, database, owner, upload_id)

@@ -7,6 +7,8 @@ from typing import Any
 
 from ..formats.errors import FileError
 from ..formats.reading import OpenFile, open_file
+from ..protocol.bodies import BODY_TYPES, check_params
+from ..protocol.errors import RequestError
 from ..protocol.jobs import FILE_OPTIONS
 from ..protocol.warnings import Warnings
 from ..rows.lines import Row
@@ -14,7 +16,7 @@ from ..rows.parsing import parse_row
 from ..rows.spec import ENDPOINTS, FileOptions, JobSpec, format_of
 from ..settings import Settings
 from .environment import read_settings
-from .errors import InputError
+from .errors import InputError, OptionError
 from .sources import InputFile, Source
 
 SAMPLE_ROWS = 1000
@@ -25,6 +27,20 @@ def check_rows(source: Source, request: Mapping[str, Any]) -> None:
     settings = read_settings()
     for file in source.files[:1]:
         _check_columns(file, request, settings)
+
+
+def check_fields(request: Mapping[str, Any], settings: Settings) -> None:
+    """Refuses `params` that no route takes. The API would too, but only once the model has loaded."""
+    params = {name: value for name, value in request.get("params", {}).items() if name != "reward_model"}
+    routes = ENDPOINTS[request["kind"]] if "kind" in request else BODY_TYPES
+    refusals = []
+    # The route that knows most of the names has the most useful complaint.
+    for route in sorted(routes, key=lambda route: len(params.keys() - BODY_TYPES[route].model_fields.keys())):
+        try:
+            return check_params(route, params, settings.max_n)
+        except RequestError as refusal:
+            refusals.append(refusal.message)
+    raise OptionError(refusals[0])
 
 
 def _check_columns(file: InputFile, request: Mapping[str, Any], settings: Settings) -> None:

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, overload
 
 from ..protocol.jobs import JobObject
 from .connection import Connection
-from .errors import ServiceError, UnavailableError
+from .errors import BatchyardError, ServiceError, UnavailableError
 from .job import Job, job_path, only_once
+from .kinds import Items, Model, Paths, Table
 from .options import RUN_ONLY, refuse_misplaced
 from .orders import Order, order_of
 from .progress import Progress, one_line, progress_for
@@ -45,12 +46,38 @@ class Client:
         """Closes its connections. Its jobs go on."""
         self._connection.close()
 
-    def submit(self, data: object, *, progress: bool | Progress = True, **options: Any) -> Job:
-        """Uploads the rows and starts a job on them. `model` is the name of a served model."""
+    def submit(self, data: object, *, model: Model, progress: bool = True, **options: Any) -> Job:
+        """Uploads the rows and starts a job on them.
+
+        `model` is the name of a served model. `data` and the options are those of `batchyard.run`, less the
+        model's flags, and with `priority`, `completion_window` and `webhook_url`.
+        """
+        refuse_misplaced(options, ["output"], "needs a job that has ended: use `Job.save` or `Client.run`")
+        return self._submit(data, options | {"model": model}, progress)
+
+    @overload
+    def run(self, data: Paths, *, model: Model, progress: bool = True, **options: Any) -> Any: ...
+    @overload
+    def run(
+        self, data: Items, *, model: Model, progress: bool = True, **options: Any
+    ) -> list[dict[str, Any]]: ...
+    @overload
+    def run(self, data: Table, *, model: Model, progress: bool = True, **options: Any) -> Table: ...
+    def run(self, data: object, *, model: Model, progress: bool = True, **options: Any) -> Any:
+        """`submit`, and then what `batchyard.run` returns. Interrupting it cancels the job."""
+        job = self._submit(data, options | {"model": model}, progress)
+        try:
+            job.wait()
+        except KeyboardInterrupt:  # or it would hold up the next, and the caller has no handle on it
+            with suppress(BatchyardError):
+                self._connection.call("POST", f"{job_path(job.id)}/cancel", patience=0, timeout=5)
+            raise
+        return job.outcome()
+
+    def _submit(self, data: object, options: dict[str, Any], progress: bool) -> Job:
         refuse_misplaced(
             options, RUN_ONLY, "is for `batchyard.run`; a served model got its flags when it loaded"
         )
-        refuse_misplaced(options, ["output"], "needs a job that has ended: use `Job.save` or `Client.run`")
         with order_of(data, options) as order:
             return self.start(order, progress_for(progress))
 
@@ -75,7 +102,7 @@ class Client:
                 for file_id in file_ids:
                     self._connection.call("DELETE", f"files/{file_id}")
             raise
-        return Job(self._connection, JobObject(**info), order)
+        return Job(self._connection, JobObject(**info), order, progress)
 
     def job(self, job_id: str) -> Job:
         """The job with this id."""

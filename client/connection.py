@@ -12,6 +12,7 @@ from ..protocol.errors import ErrorEnvelope
 from .errors import AuthenticationError, OptionError, ServiceError, UnavailableError
 
 TIMEOUT = httpx2.Timeout(300, connect=10)
+NO_READ_TIMEOUT = httpx2.Timeout(300, connect=10, read=None)
 CALL_PATIENCE_SECONDS = 30
 LONG_PATIENCE_SECONDS = 300  # for a wait or a transfer, which should outlast a restart of the service
 ABSENT_PATIENCE_SECONDS = 1  # for an address at which nothing has ever answered
@@ -95,7 +96,7 @@ class Connection:
             message, code = f"{self.url} answered {status} {response.reason_phrase}. Check `url`.", None
         if status == 401:
             return AuthenticationError(f"{message} (give `api_key`, or set BATCHYARD_API_KEY)", status, code)
-        passing = status in (408, 429, 500, 502, 503, 504)
+        passing = status in (408, 429) or response.is_server_error
         return (UnavailableError if passing else ServiceError)(message, status, code)
 
 
@@ -111,8 +112,9 @@ class Retries:
     def pause_after(self, error: UnavailableError) -> None:
         self._failed_at = self._failed_at if self.made else time.monotonic()
         patience = self._patience if self._connection.reached else ABSENT_PATIENCE_SECONDS
+        patience = min(patience, self._patience)
         left = self._failed_at + patience - time.monotonic()
-        pause = min(FIRST_PAUSE_SECONDS * 2**self.made, LONGEST_PAUSE_SECONDS, max(left, 0))
+        pause = min(FIRST_PAUSE_SECONDS * 2 ** min(self.made, 10), LONGEST_PAUSE_SECONDS, max(left, 0))
         self._connection.sleep(pause * (1 + _JITTER.random() / 4))  # so that clients do not return as one
         if left <= 0:
             raise error

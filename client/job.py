@@ -1,9 +1,12 @@
 """A job on a service: waiting for it, and fetching its results."""
 
 import os
+import sys
 import time
 import uuid
+import warnings
 from collections.abc import Generator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote
 
@@ -13,13 +16,14 @@ from ..protocol.states import Status
 from ..protocol.warnings import JobWarning
 from .connection import LONG_PATIENCE_SECONDS, Connection, Retries
 from .destinations import Destination, destination_of
-from .errors import InputError, UnavailableError
+from .errors import FailedRowsWarning, InputError, UnavailableError
 from .options import export_query, refuse_unknown
 from .orders import Order
-from .progress import Progress, describe, progress_for
+from .progress import Progress, describe, describe_warning, progress_for
 from .transfers import download
 
 if TYPE_CHECKING:
+    import pandas as pd
     import pyarrow as pa
 
 FIRST_POLL_SECONDS = 0.02
@@ -33,10 +37,17 @@ class Job:
     and take the options of an export, over those that were given to `submit`.
     """
 
-    def __init__(self, connection: Connection, info: JobObject, order: Order | None = None) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        info: JobObject,
+        order: Order | None = None,
+        progress: bool | Progress = True,
+    ) -> None:
         self.info = info
         self._connection = connection
         self._order = order
+        self._progress = progress_for(progress)
         self._path = job_path(info.id)
 
     def __repr__(self) -> str:
@@ -61,12 +72,12 @@ class Job:
         self.info = JobObject(**self._connection.call("GET", self._path))
         return self
 
-    def wait(self, timeout: float | None = None, *, progress: bool | Progress = True) -> Self:
+    def wait(self, timeout: float | None = None, *, progress: bool | Progress | None = None) -> Self:
         """Returns once the job has ended, in whatever way, or raises `TimeoutError` after `timeout` seconds.
 
         It outlasts a restart of the service. Interrupting it leaves the job running.
         """
-        shown, started_at = progress_for(progress), time.monotonic()
+        shown, started_at = self._progress if progress is None else progress_for(progress), time.monotonic()
         retries = Retries(self._connection, LONG_PATIENCE_SECONDS)
         try:
             while not self.info.status.ended:
@@ -98,7 +109,7 @@ class Job:
     def retry(self) -> "Job":
         """Starts a new job of the rows that failed or never ran."""
         info = self._connection.call("POST", f"{self._path}/retry", headers=only_once())
-        return Job(self._connection, JobObject(**info), self._order)
+        return Job(self._connection, JobObject(**info), self._order, self._progress)
 
     def delete(self) -> None:
         """Deletes a job that has ended, with its results."""
@@ -110,12 +121,32 @@ class Job:
         self._ran().write(destination, **options)
 
     def to_arrow(self, **options: Any) -> "pa.Table":
-        """The results, in input order."""
-        import pyarrow as pa
-        import pyarrow.parquet as pq
+        """The results, with one row for each row of input and in its order."""
+        return self._table(self._query(options))
 
-        query = self._query(options) | {"format": "parquet"}
-        return pq.read_table(pa.BufferReader(b"".join(self._ran().export(**query))))
+    def to_pandas(self, **options: Any) -> "pd.DataFrame":
+        """The same as a frame. If the rows were submitted as one, it has that one's index and dtypes."""
+        from .frame_sources import holds_pandas
+
+        query = self._query(options)
+        if self._order and holds_pandas(self._order.source):
+            return self._like_input(self._order, query)
+        return self._table(query).to_pandas()
+
+    def outcome(self) -> Any:
+        """What `run` returns. It writes the order's output first."""
+        order = self._order
+        assert order
+        if self._ran().info.dry_run:
+            return self.info
+        for warning in self.info.warnings:
+            self._progress.note(f"Warning: {describe_warning(warning)}")
+        if order.destination:
+            self.write(order.destination)
+            if not order.source.in_memory:
+                self._warn_of_failures()
+                return Path(output) if "://" not in (output := str(order.destination)) else output
+        return self._like_input(order, self._query({}))
 
     def write(self, destination: Destination, **options: Any) -> None:
         """Writes the results so far."""
@@ -132,6 +163,27 @@ class Job:
         refuse_unknown(options, ExportQuery.model_fields)
         return export_query({**(self._order.options.export if self._order else {}), **options})
 
+    def _like_input(self, order: Order, query: dict[str, Any]) -> Any:
+        return order.source.like_input(self._table(query), order.options.request | query)
+
+    def _table(self, query: dict[str, Any]) -> "pa.Table":
+        import pyarrow as pa
+        import pyarrow.parquet as pq
+
+        received = pa.BufferOutputStream()
+        for chunk in self._ran().export(**query | {"format": "parquet"}):
+            received.write(chunk)
+        self._warn_of_failures()
+        return pq.read_table(pa.BufferReader(received.getvalue()))
+
+    def _warn_of_failures(self) -> None:
+        counts = self.info.request_counts
+        if unanswered := counts.total - counts.completed:
+            commonest = self.errors()[:1] if counts.failed else []
+            cause = commonest[0].message if commonest else f"the job was {self.info.status}"
+            message = f'{unanswered:,} of {counts.total:,} rows have "error" set, such as for: {cause}'
+            warnings.warn(message, FailedRowsWarning, stacklevel=_depth_of_caller())
+
     def _ran(self) -> Self:
         info = self.wait().info
         if info.status is Status.FAILED:
@@ -147,3 +199,11 @@ def job_path(job_id: str) -> str:
 def only_once() -> dict[str, str]:
     """Headers with which a call that is tried again still makes one job."""
     return {"Idempotency-Key": uuid.uuid4().hex}
+
+
+def _depth_of_caller() -> int:
+    """The `stacklevel` at which a warning points to the user's own line."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame, depth = frame.f_back, depth + 1
+    return depth

@@ -1,16 +1,19 @@
 """Jobs on this machine, with no service to set up."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from ..engine.model_info import EngineOptions
+from ..protocol.states import Status
 from .client import Client
 from .environment import read_settings
 from .errors import OptionError
 from .job import Job
+from .kinds import Items, Model, Paths, Table
 from .options import RUN_ONLY, SERVICE_ONLY, ModelFlags, engine_options, refuse_misplaced, with_model
 from .orders import Order, order_of
 from .progress import Progress, progress_for, rows_done
@@ -22,68 +25,94 @@ if TYPE_CHECKING:
 _MACHINE_FLAGS = ("device", "dtype", "memory_fraction", "eager", "ignore_weights", "trust_remote_code")
 
 
-def run(data: object, *, progress: bool = True, **options: Any) -> Any:
-    """Runs one job on this machine, and returns its results."""
+@overload
+def run(data: Paths, *, model: Model, progress: bool = True, **options: Any) -> Any: ...
+@overload
+def run(data: Items, *, model: Model, progress: bool = True, **options: Any) -> list[dict[str, Any]]: ...
+@overload
+def run(data: Table, *, model: Model, progress: bool = True, **options: Any) -> Table: ...
+def run(data: object, *, model: Model, progress: bool = True, **options: Any) -> Any:
+    """Runs one job on this machine, and returns the rows with their results beside them.
+
+    `data` is a pandas or polars frame, an Arrow table, a `datasets.Dataset`, or a list of dicts or texts, and
+    the result is the same kind of thing: one row for each row, in its order and with its index. For paths it
+    is an Arrow table, or the path of `output` if there is one.
+
+    `model` is a hub name or a folder. The other keywords are the job's options (`template`, `system`), the
+    model's flags (`dtype`, `device`) and the request's fields (`max_tokens`, `temperature`).
+
+    Failed rows have `error` set, and give one `FailedRowsWarning`. After an interruption or a crash, the same
+    call resumes the job. No process outlives the call.
+    """
     refuse_misplaced(options, SERVICE_ONLY, "is for a job on a service; use `Client.submit`")
     given = {name: options.pop(name) for name in options.keys() & RUN_ONLY & ModelFlags.model_fields.keys()}
-    flags, shown = engine_options(given), progress_for(progress)
-    with order_of(data, options) as order, running(order, flags, read_settings(), shown) as job:
-        job.wait(progress=shown)
-        if order.destination:
-            job.write(order.destination)
-        return order.source.like_input(job.to_arrow())
+    with (
+        order_of(data, options | {"model": model}) as order,
+        running(order, engine_options(given), read_settings(), progress_for(progress)) as job,
+    ):
+        return job.outcome()
 
 
 @contextmanager
-def serve(*models: str | Path, **keywords: Any) -> Iterator[Client]:
-    """Loads models for as long as the block lasts, and gives a `Client` of them."""
+def serve(*models: Model, **keywords: Any) -> Iterator[Client]:
+    """Loads models for as long as the block lasts, and gives a `Client` of them.
+
+    A keyword that names a model flag, such as `dtype`, applies to every model. Any other is the name that a
+    model is served under. The service is this program's alone, and its jobs end with the block.
+    """
     from .embedded.folders import passing_folder
     from .embedded.stack import private_stack
 
     flags = engine_options(keywords)
     aliases = {name: model for name, model in keywords.items() if name not in ModelFlags.model_fields}
-    named = {str(model): model for model in models} | aliases
+    named = {os.fspath(model): model for model in models} | aliases
     if not named:
         raise OptionError('Give `serve` a model, as in serve(chat="Qwen/Qwen3-0.6B").')
     for name, model in named.items():
-        if not isinstance(model, str | Path):
+        if not isinstance(model, str | os.PathLike):
             raise OptionError(f"`{name}` is no model flag, so it should name a model, and not be {model!r}.")
     settings = read_settings()
     with (
         passing_folder(settings.data_dir) as folder,
         private_stack(_private(settings, folder, flags), progress_for(True)) as (stack, client),
     ):
-        stack.load({name: with_model(flags, str(model)) for name, model in named.items()})
+        stack.load({name: with_model(flags, os.fspath(model)) for name, model in named.items()})
         yield client
 
 
 @contextmanager
 def running(order: Order, flags: EngineOptions, settings: "Settings", progress: Progress) -> Iterator[Job]:
     """The order's job, begun or resumed on a stack of its own. Unless the block ends well, it can resume."""
-    from .embedded.folders import STARTED, run_folder, run_name
+    from .checks import check_fields
+    from .embedded.folders import DATABASE, STARTED, run_folder, run_name
     from .embedded.stack import private_stack
 
     models, request = _models(order.options.request, flags), order.options.request
+    check_fields(request, settings)
     with run_folder(settings.data_dir, run_name(order, flags), order.options.own.restart) as folder:
+        used_before = (folder / DATABASE).exists()
         with private_stack(_private(settings, folder, flags), progress) as (stack, client):
             from ..store import shards
 
             shards.release_all(stack.database)  # whoever held them is dead, or we would not have the folder
-            if not (job := _interrupted(client, order, folder / STARTED)) or not job.info.status.ended:
-                stack.describe(models) if request.get("dry_run") else stack.load(models)
-            if job := job or _interrupted(client, order, folder):
-                done, total = rows_done(job.refresh().info), job.info.request_counts.total
-                progress.note(f"Resuming: {done:,} of {total:,} rows are done.")
-            job = job or client.start(order, progress)
+            # Asked only if there may be one, since the API takes a while to start.
+            earlier = next(client.jobs(), None) if used_before else None
+            if not (earlier and earlier.info.status.ended):  # or only its results remain to be written
+                (stack.describe if request.get("dry_run") else stack.load)(models)
+            if earlier:
+                job = Job(earlier._connection, earlier.refresh().info, order, progress)
+                progress.note(
+                    f"Resuming: {rows_done(job.info):,} of {job.info.request_counts.total:,} rows are done."
+                )
+            else:
+                job = client.start(order, progress)
             (folder / STARTED).touch()
-            yield job
-        (folder / STARTED).unlink()
-
-
-def _interrupted(client: Client, order: Order, sign: Path) -> Job | None:
-    """Asks only if there is the sign of one, since the API takes a while to start."""
-    found = next(client.jobs(), None) if sign.exists() else None
-    return found and Job(found._connection, found.info, order)
+            try:
+                yield job
+            finally:
+                if job.info.status is Status.FAILED:  # no row ran, so there is nothing to resume
+                    (folder / STARTED).unlink()
+        (folder / STARTED).unlink(missing_ok=True)
 
 
 def _private(settings: "Settings", folder: Path, flags: EngineOptions) -> "Settings":

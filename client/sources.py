@@ -2,12 +2,13 @@
 
 import hashlib
 import os
-from collections.abc import Callable, Generator, Iterator, Sequence
+import re
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, Self
+from typing import IO, TYPE_CHECKING, Any, ClassVar, Self
 
 from .errors import InputError
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 BLOCK_BYTES = 1 << 20
+_DATA_PATH = re.compile(r".{1,4000}\.(?:jsonl?|csv|tsv|xlsx|parquet|arrow)(?:\.gz|\.zst)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +48,7 @@ class Source:
 
     title: str  # the job's, unless it is given a `name`
     files: Sequence[InputFile]
+    in_memory: ClassVar[bool] = False  # `run` returns its results even if it also writes them
 
     def send(self, upload: Callable[[InputFile], str]) -> dict[str, Any]:
         """The fields of POST /v1/jobs that name the input. `upload` gives a file's id."""
@@ -59,15 +62,40 @@ class Source:
             digest.update(block)
         return Path(file.name).suffixes
 
-    def like_input(self, results: "pa.Table") -> Any:
-        """What `run` returns for these results."""
+    def like_input(self, results: "pa.Table", options: Mapping[str, Any]) -> Any:
+        """What `run` returns for the results of an export with these options."""
         return results
 
 
 @contextmanager
 def source_of(data: object) -> Iterator[Source]:
     """Whatever had to be written down for the upload is gone when the block ends."""
-    if not isinstance(data, str | os.PathLike):
-        raise InputError(f"The rows cannot be read from a {type(data).__name__}.")
-    file = InputFile.at(Path(data).expanduser())
+    if not (paths := paths_in(data)):
+        from .frame_sources import frame_source
+
+        with frame_source(data) as source:
+            yield source
+        return
+    if paths[1:]:
+        raise InputError("A job reads one file.")
+    file = InputFile.at(Path(paths[0]).expanduser())
     yield Source(file.name, [file])
+
+
+def paths_in(data: object) -> list[str]:
+    """Empty if `data` holds the rows themselves. Texts in a list are rows unless each names files of data."""
+    if isinstance(data, str | os.PathLike):
+        return [os.fspath(data)]
+    if not isinstance(data, list | tuple) or not all(isinstance(item, str | os.PathLike) for item in data):
+        return []
+    if any(isinstance(item, os.PathLike) for item in data) or all(map(_names_data, data)):
+        return [os.fspath(item) for item in data]
+    return []
+
+
+def _names_data(text: str) -> bool:
+    """A mistyped name still counts, so that it is refused and not taken for a prompt."""
+    one_word = not re.search(r"\s", text)
+    if text.startswith(("s3://", "hf://")):
+        return one_word
+    return bool(_DATA_PATH.fullmatch(text)) and (one_word or os.access(text, os.F_OK))

@@ -39,6 +39,12 @@ def create(database: Database, owner: str, new: files.NewFile, size: int) -> Upl
 
 
 def get_pending(database: Database, owner: str, upload_id: str) -> Upload:
+    if (upload := get(database, owner, upload_id)).status != "pending":
+        raise Conflict(f"the upload is already {upload.status}", code="upload_not_pending")
+    return upload
+
+
+def get(database: Database, owner: str, upload_id: str) -> Upload:
     query = (
         select(*uploads.c["id", "file_id", "status", "size", "created_at", "expires_at"])
         .add_columns(file_table.c.filename, file_table.c.purpose)
@@ -50,8 +56,6 @@ def get_pending(database: Database, owner: str, upload_id: str) -> Upload:
     if row is None:
         message = f"there is no upload {upload_id!r}, or it has expired"
         raise NotFound(message, code="upload_not_found")
-    if row.status != "pending":
-        raise Conflict(f"the upload is already {row.status}", code="upload_not_pending")
     return Upload(**row._mapping)
 
 

@@ -41,7 +41,7 @@ def run(file: str, data_dir: Path | None, output: str | None, **given: Any) -> i
         running(order, model_flags, settings, progress) as job,
     ):
         try:
-            report.finish(job.wait(progress=progress), order.destination)
+            report.finish(job.wait(), order.destination)
         except KeyboardInterrupt:
             say("Stopping. The same command resumes the job.", "yellow")
             raise

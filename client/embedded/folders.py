@@ -3,6 +3,8 @@
 import hashlib
 import json
 import shutil
+import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +16,9 @@ from ...engine.model_info import EngineOptions
 from ..errors import StackError, writing
 from ..orders import Order
 
+DATABASE = "batchyard.db"
+ROOM_BYTES = 256 << 10
+LOOK_SECONDS = 1
 STARTED = "started"  # a folder with this file holds a job whose results are not saved
 
 # These always count, and any other option only when it is set, so that a new one renames no folder.
@@ -52,10 +57,35 @@ def run_folder(data_dir: Path, name: str, restart: bool) -> Iterator[Path]:
 def passing_folder(data_dir: Path) -> Iterator[Path]:
     """One that nothing resumes. Making it clears away those of programs that were killed."""
     with _held(data_dir, "served", uuid.uuid4().hex) as folder:
-        for database in folder.parent.glob("*/batchyard.db"):  # which is made only once the folder is held
+        for database in folder.parent.glob(f"*/{DATABASE}"):  # which is made only once the folder is held
             with suppress(StackError, OSError), _held(data_dir, "served", database.parent.name):
                 pass
         yield folder
+
+
+class Room:
+    """The stack's parts wait for a full disk to be cleared, but whoever started them should be told."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._looked_at = 0.0
+
+    def check(self) -> None:
+        if time.monotonic() - self._looked_at < LOOK_SECONDS:
+            return
+        remedy = "Finished rows are kept. Make room there, and the same run resumes."
+        with writing(f"in {self._folder.parent}", remedy), tempfile.TemporaryFile(dir=self._folder) as probe:
+            # As if the largest file grew, which also meets a quota or a limit on a file's size.
+            probe.seek(max(map(_size, self._folder.iterdir())))
+            probe.write(bytes(ROOM_BYTES))
+            probe.flush()
+        self._looked_at = time.monotonic()
+
+
+def _size(path: Path) -> int:
+    with suppress(FileNotFoundError):
+        return path.stat().st_size
+    return 0
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import socket
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
@@ -15,6 +15,7 @@ from ..connection import Connection
 from ..progress import Progress
 from . import parts
 from .children import in_child
+from .folders import Room
 from .sharing import in_waves
 from .supervisor import Part, Supervisor
 
@@ -73,8 +74,12 @@ def private_stack(settings: Settings, progress: Progress) -> Iterator[tuple[Stac
     ):
         listener.bind(address := f"{folder}/api")
         listener.listen()
-        with (
-            embedded_stack(settings, listener, progress) as stack,
-            closing(Connection("http://localhost", None, address, stack.supervisor.sleep)) as connection,
-        ):
-            yield stack, Client(connection)
+        (room := Room(settings.data_dir)).check()
+        with embedded_stack(settings, listener, progress) as stack:
+
+            def sleep(seconds: float) -> None:
+                room.check()
+                stack.supervisor.sleep(seconds)
+
+            with Client(Connection("http://localhost", None, address, sleep)) as client:
+                yield stack, client

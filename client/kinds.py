@@ -1,0 +1,12 @@
+"""The kinds of `data`, for type checkers. None of them needs a frame's library to be installed."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+Model = str | os.PathLike[str]
+Paths = str | os.PathLike[str] | Sequence[os.PathLike[str]]
+Items = list[str] | Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]]
+Table = TypeVar(
+    "Table"
+)  # a pandas or polars frame, an Arrow table or a Dataset, which comes back as the same
