@@ -35,7 +35,7 @@ lint: .venv/installed-dev
 	$(BIN)/ruff format --check
 	mkdir -p .venv/link && ln -sfn ../.. .venv/link/batchyard
 	cd .venv/link && ../bin/mypy --config-file batchyard/pyproject.toml -m batchyard.settings \
-		$(foreach name,api cli client coordinator engine formats locations migrations processes protocol rows stages store translation workers,-p batchyard.$(name))
+		$(foreach name,api cli client coordinator engine exports formats locations migrations processes protocol rows stages store translation workers,-p batchyard.$(name))
 	cd .venv/link && ../bin/lint-imports --no-logo batchyard/pyproject.toml
 
 $(BIN)/pip:

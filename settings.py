@@ -60,6 +60,7 @@ class Settings(BaseSettings):
     hang_seconds: PositiveFloat = 600
     sweep_seconds: PositiveFloat = 1
     shard_rows: PositiveInt = 64
+    held_bytes: PositiveInt = 48 * MIB  # of rows, in one worker
     retention_days: PositiveFloat | None = None  # unset: keep jobs and files until they are deleted
 
     # Webhooks

@@ -1,7 +1,6 @@
-"""A synchronous call is a hidden job of one row, ahead of all others, kept while its caller waits."""
+"""A single request is a hidden job of one row, ahead of all others, kept while its caller waits."""
 
 import asyncio
-import json
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
@@ -9,10 +8,13 @@ from typing import Any
 from ..protocol import strict_json
 from ..protocol.bodies import ENDPOINT_KINDS, Endpoint
 from ..protocol.errors import RequestError
+from ..rows.results import RowResult
 from ..rows.spec import JobSpec
+from ..stages.recipes import stages_for
 from ..store import results, retention
 from ..store.database import UNAVAILABLE
-from ..store.jobs import CALL_PRIORITY, Job, NewJob
+from ..store.job_records import CALL_TIER, Job, Terms
+from ..store.jobs import NewJob
 from .intake import Intake
 
 POLL_SECONDS = 0.025
@@ -22,7 +24,7 @@ class Calls:
     def __init__(self, intake: Intake) -> None:
         self._intake = intake
         self._threads = ThreadPoolExecutor(4, "calls")
-        self._waiting: dict[int, asyncio.Future[bytes]] = {}  # by job number
+        self._waiting: dict[int, asyncio.Future[RowResult]] = {}  # by job number
         self._watcher: asyncio.Task[None] | None = None
 
     async def call(
@@ -31,11 +33,12 @@ class Calls:
         """The status code and body of the reply. Cancelling the task that awaits this aborts the call."""
         seconds = self._intake.settings.call_timeout_seconds
         spec = JobSpec(ENDPOINT_KINDS[endpoint], model, endpoint, endpoint_fixed=True)
-        new = NewJob(owner, spec, priority=CALL_PRIORITY, window_seconds=seconds, synchronous=True)
-        submitted = self._threads.submit(self._intake.submit, new, [strict_json.dumps({"body": body})])
+        stages, terms = stages_for(spec.kind, model, {}), Terms(tier=CALL_TIER, hidden=True)
+        new = NewJob(owner, spec, stages, terms, window_seconds=seconds)
+        submitted = self._threads.submit(self._intake.call, new, strict_json.dumps({"body": body}))
         try:
             async with asyncio.timeout(seconds):
-                line = await self._result(await asyncio.wrap_future(submitted))
+                result = await self._result(await asyncio.wrap_future(submitted))
         except TimeoutError:
             message = (
                 f"no answer within {seconds:g} seconds (BATCHYARD_CALL_TIMEOUT_SECONDS); submit a job instead"
@@ -43,11 +46,10 @@ class Calls:
             raise RequestError(message, status_code=504, code="timeout") from None
         finally:
             submitted.add_done_callback(self._remove)
-        response = json.loads(line)["response"]
-        return response["status_code"], response["body"]
+        return result.status_code, strict_json.load_own(result.reply())
 
-    async def _result(self, job: Job) -> bytes:
-        answer = self._waiting[job.number] = asyncio.Future[bytes]()
+    async def _result(self, job: Job) -> RowResult:
+        answer = self._waiting[job.number] = asyncio.Future[RowResult]()
         if self._watcher is None or self._watcher.done():
             self._watcher = asyncio.create_task(self._watch())
         try:
@@ -60,12 +62,10 @@ class Calls:
         while self._waiting:
             await asyncio.sleep(POLL_SECONDS)
             with suppress(*UNAVAILABLE):
-                lines = await asyncio.to_thread(
-                    results.first_lines, self._intake.database, list(self._waiting)
-                )
-                for number, line in lines.items():
+                found = await asyncio.to_thread(results.firsts, self._intake.database, list(self._waiting))
+                for number, result in found.items():
                     if (answer := self._waiting.get(number)) and not answer.done():
-                        answer.set_result(line)
+                        answer.set_result(result)
 
     def _remove(self, submitted: Future[Job]) -> None:
         if not submitted.cancelled() and submitted.exception() is None:

@@ -9,6 +9,8 @@ from pydantic import ValidationError
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import FormData, UploadFile
 
+from ..exports.lines import file_lines
+from ..exports.reading import Results
 from ..formats.jsonl_output import jsonl_chunks
 from ..protocol.errors import RequestError
 from ..protocol.files import (
@@ -22,14 +24,10 @@ from ..protocol.files import (
 )
 from ..protocol.ids import created_at
 from ..protocol.resources import Page
-from ..rows.parsing import parse_row
-from ..rows.results import as_answered
-from ..store import files, jobs, outputs, uploads
-from ..store.outputs import Fate
+from ..store import files, jobs, uploads
 from .body_limits import too_large
 from .dependencies import After, Db, Owner, Parts, Service
 from .job_view import whole_seconds
-from .results import result_lines
 
 router = APIRouter(prefix="/v1", tags=["files"])
 
@@ -164,19 +162,8 @@ def _read(service: Service, file: files.File) -> Iterator[bytes]:
     if file.job_id is None:
         return files.read_chunks(service.database, file.id)
     job = jobs.get(service.database, file.owner, file.job_id)
-    in_output = {Fate.SUCCEEDED, Fate.FAILED} if job.spec.refused_rows_in_output else {Fate.SUCCEEDED}
-    fates = in_output if file.id == job.output_file_id else set(Fate) - in_output
-    if job.spec.refused_rows_as_empty and file.id == job.output_file_id:
-        return jsonl_chunks(_with_empty_answers(service, job))
-    return jsonl_chunks(result_lines(service.database, job, service.settings, fates))
-
-
-def _with_empty_answers(service: Service, job: jobs.Job) -> Iterator[bytes]:
-    for page in outputs.in_input_order(service.database, job, {Fate.SUCCEEDED, Fate.FAILED}):
-        for row, line in outputs.with_rows(service.database, job, page):
-            yield as_answered(
-                line, parse_row(row, job.spec, service.settings), job.created_at, service.settings.max_n
-            )
+    results = Results(service.database, job, service.settings)
+    return jsonl_chunks(file_lines(results, file.id, service.settings.max_n))
 
 
 def _describe(service: Service, file: files.File) -> FileObject:

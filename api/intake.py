@@ -1,22 +1,29 @@
-"""The one door for jobs, batches, retries and synchronous calls. It runs in the API's process."""
+"""The one door for jobs, batches, retries and single requests."""
 
 import logging
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, closing
+from dataclasses import replace
 
 from sqlalchemy import Connection
 
-from ..coordinator.planning import lack_of_room, make_plan
+from ..coordinator.passes import Ordering
+from ..coordinator.planning import lack_of_room
+from ..formats.surveys import Survey
 from ..processes.tickets import PLAN_QUEUE, Tickets, model_queue
 from ..protocol.errors import RequestError
 from ..protocol.states import Status
 from ..protocol.warnings import Warnings
 from ..rows.lines import Row
-from ..rows.spec import JobSpec
+from ..rows.spec import Stage
 from ..settings import MIB, Settings
-from ..store import jobs, models, plans, rows
+from ..store import jobs, models, plans, sources
 from ..store.database import Database
-from ..store.jobs import Job, NewJob
+from ..store.job_records import Job
+from ..store.jobs import NewJob
+from ..store.plans import Claim, Plan
+from ..store.rows import Waiting
+from ..store.sources import NewSource
 
 log = logging.getLogger(__name__)
 
@@ -32,75 +39,79 @@ class Intake:
         self._tickets = Tickets(settings)
 
     def submit(self, new: NewJob, inline_rows: Sequence[bytes] = ()) -> Job:
-        """Commit the job with its rows, or with none if they are in a file, and then tell whoever is next."""
-        live_workers = self._check_models(new.spec)
-        if new.synchronous and not live_workers:
+        """Commit the job with its rows, or with none if they are in files, and then tell whoever is next."""
+        live_workers = [self._require(stage) for stage in new.stages if stage.model]
+        given = [Waiting(Row(index, index + 1, data)) for index, data in enumerate(inline_rows)]
+        small = 0 < len(given) <= SMALL_JOB_ROWS and sum(map(len, inline_rows)) <= SMALL_JOB_BYTES
+        with ExitStack() as cleanup:
+            plan = self._plan(new, given, cleanup) if small and not new.terms.dry_run else None
+            with self.database.write() as connection:
+                if earlier := jobs.repeated(connection, new.owner, new.idempotency_key, new.request_hash):
+                    return earlier
+                self._check_room(connection, new.owner, len(given) or 1)
+                job = self._create(connection, new, given, plan)
+        self._announce(job, max(live_workers[:1], default=1))
+        log.info("job accepted", extra={"job": job.id, "owner": job.owner, "model": job.spec.model})
+        return job
+
+    def call(self, new: NewJob, row: bytes) -> Job:
+        """A single request. It is on no line of a file, and waits for neither a planner nor a worker."""
+        if not (live_workers := self._require(new.stages[0])):
             message = f"no worker for {new.spec.model} is running; start one, or submit a job, which waits"
             raise RequestError(message, status_code=503, code="no_worker", headers={"Retry-After": "10"})
-        given = [Row(index, index + 1, data) for index, data in enumerate(inline_rows)]
-        small = 0 < len(given) <= SMALL_JOB_ROWS and sum(map(len, inline_rows)) <= SMALL_JOB_BYTES
-        plan_here = new.synchronous or (small and not new.dry_run)
-        with (
-            make_plan(self.settings, new.spec, given, Warnings()) if plan_here else nullcontext() as plan,
-            self.database.write() as connection,
-        ):
-            job = jobs.repeated(connection, new.owner, new.idempotency_key, new.request_hash)
-            if job:
-                return job
-            if not new.synchronous:
-                self._check_room(connection, new.owner, len(given) or 1)
-            job = jobs.create(connection, new)
-            if job is None:  # its twin was quicker
-                job = jobs.repeated(connection, new.owner, new.idempotency_key, new.request_hash)
-                assert job is not None
-                return job
-            rows.add(connection, job, given)
-            if plan:
-                job = plans.finish(connection, job, plan)
+        given = [Waiting(Row(0, 0, row))]
+        with ExitStack() as cleanup:
+            plan = self._plan(new, given, cleanup)
+            with self.database.write() as connection:
+                job = self._create(connection, new, given, plan)
         self._announce(job, live_workers)
         return job
 
-    def retry(self, owner: str, job_id: str) -> Job:
+    def retry(self, owner: str, job_id: str, outranks: bool = False) -> Job:
         """A new job of the rows that failed or never ran, with their indices and seeds."""
         with self.database.write() as connection:
             old = jobs.find(connection, owner, job_id, lock=True)
             if obstacle := _obstacle_to_retry(old):
                 raise RequestError(f"{old.id} {obstacle}", code="nothing_to_retry")
             self._check_room(connection, owner, old.total - old.completed)
-            new = NewJob(
-                owner,
-                old.spec,
-                input_file_id=old.input_file_id,
-                priority=old.priority,
-                webhook_url=old.webhook_url,
-                completion_window=old.completion_window,
-                window_seconds=old.expires_at and old.expires_at - old.created_at,
-                metadata=old.metadata,
-                output_expires_seconds=old.output_expires_seconds,
-                retry_of=old.id,
-                seed=old.seed,
-            )
-            job = jobs.create(connection, new)
-            assert job is not None
-            rows.copy_unanswered(connection, old, job)
+            terms = replace(old.terms, retry_of=old.id, tier=tier_of(old.terms.priority, outranks))
+            window_seconds = old.times.expires_at and old.times.expires_at - old.times.created_at
+            copies = sources.for_retry(connection, old.number)
+            new = NewJob(owner, old.spec, old.stages, terms, copies, window_seconds, seed=old.seed)
+            job = self._create(connection, new, [], None)
         self._announce(job)
+        log.info("job accepted", extra={"job": job.id, "owner": job.owner, "model": job.spec.model})
         return job
 
     def close(self) -> None:
         self._tickets.close()
 
-    def _check_models(self, spec: JobSpec) -> int:
-        """Return how many live workers the job's first stage has."""
-        if spec.reward_model:
-            self._require(spec.reward_model, "reward", "params.reward_model")
-        if spec.batch and not spec.model:  # validation will fail it, naming the lines
-            return 0
-        return self._require(spec.model, "generation" if spec.kind == "best_of_n" else spec.kind, "model")
+    def _plan(self, new: NewJob, given: Sequence[Waiting], cleanup: ExitStack) -> Plan:
+        ordering = cleanup.enter_context(closing(Ordering(self.settings, new.spec, Warnings(), Survey())))
+        for waiting in given:
+            ordering.add(waiting)
+        return ordering.plan(len(given))
 
-    def _require(self, name: str, kind: str, param: str) -> int:
-        model = models.require(self.database, name)
-        if model.kind != kind:
-            message = f"{name} is a model for {model.kind}, and this needs one for {kind}"
+    def _create(
+        self, connection: Connection, new: NewJob, given: Sequence[Waiting], plan: Plan | None
+    ) -> Job:
+        job = jobs.create(connection, new)
+        if job is None:  # its twin was quicker
+            twin = jobs.repeated(connection, new.owner, new.idempotency_key, new.request_hash)
+            assert twin is not None
+            return twin
+        added = sources.add(connection, job.number, new.sources or [NewSource(span=len(given))])
+        if not given:
+            return job
+        claim = plans.store(connection, Claim(job, added[0]), given, None)
+        return plans.finish(connection, claim, plan) if plan else claim.job
+
+    def _require(self, stage: Stage) -> int:
+        """Return how many live workers the stage's model has."""
+        model = models.require(self.database, stage.model or "")
+        if model.kind != stage.kind:
+            message = f"{model.name} is a model for {model.kind}, and this needs one for {stage.kind}"
+            param = f"params.{stage.param}" if stage.param else "model"
             raise RequestError(message, code="wrong_model_kind", param=param)
         return model.live_workers
 
@@ -112,18 +123,22 @@ class Intake:
 
     def _announce(self, job: Job, live_workers: int = 1) -> None:
         if job.status is Status.IN_PROGRESS:
-            self._tickets.offer(model_queue(job.model), live_workers)
+            self._tickets.offer(model_queue(job.spec.model), live_workers)
         else:
             self._tickets.offer(PLAN_QUEUE)
-        if not job.synchronous:
-            log.info("job accepted", extra={"job": job.id, "owner": job.owner, "model": job.model})
+
+
+def tier_of(priority: int, outranks: bool) -> int:
+    """Only the priorities of a key that outranks others count beyond its owner's own jobs."""
+    return -priority if outranks else 0
 
 
 def _obstacle_to_retry(job: Job) -> str | None:
     if not job.status.ended:
         return f"is {job.status}; wait for its end, or cancel it"
-    if job.dry_run:
+    if job.terms.dry_run:
         return "was a dry run; submit it again without dry_run"
     if job.status is Status.FAILED:
-        return "failed before any row ran; mend its input and submit it again"
-    return "has no failed or unfinished row" if job.completed == job.total else None
+        return "failed, since its input was refused; mend that and submit it again"
+    done = job.status is Status.COMPLETED and not job.failed
+    return "has no failed or unfinished row" if done else None

@@ -12,11 +12,13 @@ from ..protocol.jobs import (
     Progress,
     Provenance,
     RequestCounts,
+    StageObject,
 )
-from ..protocol.states import Status
-from ..store import models, reports
+from ..protocol.states import UNPLANNED, Status
+from ..store import models, reports, shards
 from ..store.database import Database
-from ..store.jobs import Job
+from ..store.job_records import Job, Tally
+from ..store.models import Model
 from ..translation.sampling import effective_defaults
 
 
@@ -26,49 +28,83 @@ def describe(database: Database, job: Job) -> JobObject:
 
 def describe_all(database: Database, jobs: Sequence[Job]) -> list[JobObject]:
     served = [] if all(job.status.ended for job in jobs) else models.list_all(database)
-    idle = {model.name for model in served if not model.live_workers}
-    return [_describe(job, _progress(database, job, idle)) for job in jobs]
+    return [_describe(job, _progress(database, job, served)) for job in jobs]
 
 
-def _progress(database: Database, job: Job, idle_models: set[str]) -> Progress:
+def _progress(database: Database, job: Job, served: Sequence[Model]) -> Progress:
     rate = reports.rows_per_second(database, job)
-    if job.status.ended or job.dry_run:
+    if job.status.ended or job.terms.dry_run:
         return Progress(rows_per_second=rate, seconds_left=None, notice=None)
-    for model in (job.model, job.reward_model):
-        if model in idle_models:
-            notice = f"No worker is live for {model}. The job waits until one starts."
-            return Progress(rows_per_second=None, seconds_left=None, notice=notice)
+    if notice := _obstacle(database, job, served):
+        return Progress(rows_per_second=None, seconds_left=None, notice=notice)
     rows_left = job.total - job.completed - job.failed
-    return Progress(rows_per_second=rate, seconds_left=rows_left / rate if rate else None, notice=None)
+    known = job.status not in UNPLANNED
+    return Progress(
+        rows_per_second=rate, seconds_left=rows_left / rate if rate and known else None, notice=None
+    )
+
+
+def _obstacle(database: Database, job: Job, served: Sequence[Model]) -> str | None:
+    for model in served:
+        if (pinned := job.provenance.get(model.name)) is None:
+            continue
+        if not model.live_workers:
+            return f"No worker is live for {model.name}. The job waits until one starts."
+        longest = model.info.max_length
+        if (
+            longest < pinned["max_length"]
+            and shards.lengths_needed(database, job).get(model.name, 0) > longest
+        ):
+            return (
+                f"Some rows need more than the {longest:,} tokens that {model.name}'s live workers hold. "
+                f"They wait for one that holds more; the job began with {pinned['max_length']:,}."
+            )
+    return None
+
+
+def _usage(tally: Tally) -> JobUsage:
+    return JobUsage(
+        input_tokens=tally.input_tokens,
+        input_tokens_details=InputTokensDetails(cached_tokens=tally.cached_tokens),
+        output_tokens=tally.output_tokens,
+        output_tokens_details=OutputTokensDetails(reasoning_tokens=tally.reasoning_tokens),
+        total_tokens=tally.input_tokens + tally.output_tokens,
+    )
 
 
 def _describe(job: Job, progress: Progress) -> JobObject:
-    spec = job.spec
+    spec, terms, times = job.spec, job.terms, job.times
+    named_models = {stage.param: stage.model for stage in job.stages if stage.param}
+    total = 0 if job.status in UNPLANNED else job.total  # or a client might take the rows so far for all
 
     def ended_as(status: Status) -> int | None:
-        return whole_seconds(job.ended_at) if job.status is status else None
+        return whole_seconds(times.ended_at) if job.status is status else None
 
     return JobObject(
         id=job.id,
         kind=spec.kind,
-        model=job.model or None,
+        model=spec.model or None,
         endpoint=spec.endpoint,
         status=job.status,
-        request_counts=RequestCounts(total=job.total, completed=job.completed, failed=job.failed),
+        request_counts=RequestCounts(total=total, completed=job.completed, failed=job.failed),
         progress=progress,
-        usage=JobUsage(
-            input_tokens=job.input_tokens,
-            input_tokens_details=InputTokensDetails(cached_tokens=job.cached_tokens),
-            output_tokens=job.output_tokens,
-            output_tokens_details=OutputTokensDetails(reasoning_tokens=job.reasoning_tokens),
-            total_tokens=job.input_tokens + job.output_tokens,
-        ),
+        usage=_usage(Tally.of(job.tallies)),
+        stages=[
+            StageObject(
+                op=stage.op,
+                model=stage.model or None,
+                completed=tally.completed,
+                failed=tally.failed,
+                usage=_usage(tally),
+            )
+            for stage, tally in zip(job.stages, job.tallies, strict=True)
+        ],
         errors=JobErrors(data=list(job.errors)) if job.errors else None,
         warnings=list(job.warnings),
-        input_file_id=job.input_file_id or "",
+        input_file_id=terms.input_file_id or "",
         output_file_id=job.output_file_id,
         error_file_id=job.error_file_id,
-        params=spec.params | ({"reward_model": spec.reward_model} if spec.reward_model else {}),
+        params=spec.params | named_models,
         input_column=spec.input_column,
         template=spec.template,
         system=spec.system,
@@ -78,23 +114,23 @@ def _describe(job: Job, progress: Progress) -> JobObject:
         skip_lines=spec.skip_lines,
         sheet=spec.sheet,
         seed=job.seed,
-        priority=job.priority,
-        dry_run=job.dry_run,
-        retry_of=job.retry_of,
-        webhook_url=job.webhook_url,
-        metadata=None if job.metadata is None else dict(job.metadata),
-        provenance=_provenance(job, job.model),
-        reward_provenance=_provenance(job, job.reward_model),
-        completion_window=job.completion_window or "none",
-        created_at=int(job.created_at),
-        in_progress_at=whole_seconds(job.planned_at),
+        priority=terms.priority,
+        dry_run=terms.dry_run,
+        retry_of=terms.retry_of,
+        webhook_url=terms.webhook_url,
+        metadata=None if terms.metadata is None else dict(terms.metadata),
+        provenance=_provenance(job, spec.model),
+        reward_provenance=_provenance(job, named_models.get("reward_model")),
+        completion_window=terms.completion_window or "none",
+        created_at=int(times.created_at),
+        in_progress_at=whole_seconds(times.planned_at),
         finalizing_at=ended_as(Status.COMPLETED),
-        cancelling_at=whole_seconds(job.cancelling_at),
+        cancelling_at=whole_seconds(times.cancelling_at),
         completed_at=ended_as(Status.COMPLETED),
         failed_at=ended_as(Status.FAILED),
         cancelled_at=ended_as(Status.CANCELLED),
         expired_at=ended_as(Status.EXPIRED),
-        expires_at=whole_seconds(job.expires_at),
+        expires_at=whole_seconds(times.expires_at),
     )
 
 

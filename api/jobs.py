@@ -8,7 +8,8 @@ from fastapi import APIRouter, Depends, Header
 from ..protocol.jobs import BatchRequest, DeletedJob, ErrorGroup, JobObject, JobRequest, ThroughputPoint
 from ..protocol.resources import Page, WholeList
 from ..store import jobs, reports
-from .dependencies import After, Db, Limit, Owner, Parts
+from ..store.job_records import Job
+from .dependencies import After, Db, Limit, Outranks, Owner, Parts
 from .job_view import describe, describe_all
 from .submission import submit
 
@@ -20,25 +21,33 @@ IdempotencyKey = Annotated[
 ]
 
 
-def _own_job(job_id: str, database: Db, owner: Owner) -> jobs.Job:
+def _own_job(job_id: str, database: Db, owner: Owner) -> Job:
     return jobs.get(database, owner, job_id)
 
 
-OwnJob = Annotated[jobs.Job, Depends(_own_job)]
+OwnJob = Annotated[Job, Depends(_own_job)]
 
 
 @router.post("/jobs", status_code=202)
 def create_job(
-    request: JobRequest, service: Parts, owner: Owner, idempotency_key: IdempotencyKey = None
+    request: JobRequest,
+    service: Parts,
+    owner: Owner,
+    outranks: Outranks,
+    idempotency_key: IdempotencyKey = None,
 ) -> JobObject:
-    return describe(service.database, submit(service, owner, request, idempotency_key))
+    return describe(service.database, submit(service, owner, request, idempotency_key, outranks))
 
 
 @router.post("/batches")
 def create_batch(
-    request: BatchRequest, service: Parts, owner: Owner, idempotency_key: IdempotencyKey = None
+    request: BatchRequest,
+    service: Parts,
+    owner: Owner,
+    outranks: Outranks,
+    idempotency_key: IdempotencyKey = None,
 ) -> JobObject:
-    return describe(service.database, submit(service, owner, request, idempotency_key))
+    return describe(service.database, submit(service, owner, request, idempotency_key, outranks))
 
 
 @router.get("/jobs")
@@ -64,9 +73,9 @@ def cancel_job(job_id: str, database: Db, owner: Owner) -> JobObject:
 
 
 @router.post("/jobs/{job_id}/retry", status_code=202)
-def retry_job(job_id: str, service: Parts, owner: Owner) -> JobObject:
+def retry_job(job_id: str, service: Parts, owner: Owner, outranks: Outranks) -> JobObject:
     """Makes a new job of the failed and unfinished rows, which keep their indices and seeds."""
-    return describe(service.database, service.intake.retry(owner, job_id))
+    return describe(service.database, service.intake.retry(owner, job_id, outranks))
 
 
 @router.delete("/jobs/{job_id}")

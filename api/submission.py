@@ -5,7 +5,6 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-from typing import Any
 
 from ..coordinator.addresses import check_url
 from ..formats.errors import FileError, line_too_long
@@ -15,12 +14,16 @@ from ..protocol.bodies import ENDPOINT_KINDS, Endpoint, check_params
 from ..protocol.errors import RequestError
 from ..protocol.jobs import FILE_OPTIONS, BatchRequest, JobKind, JobRequest, Submission, window_seconds
 from ..protocol.limits import past_limit
-from ..rows.spec import ENDPOINTS, JobSpec, format_of
+from ..rows.spec import ENDPOINTS, JobSpec, Stage, format_of
 from ..rows.templates import check_template
 from ..rows.values import read_object
+from ..stages.recipes import stages_for
 from ..store import files, jobs, models
-from ..store.jobs import Job, NewJob
+from ..store.job_records import Job, Terms
+from ..store.jobs import NewJob
+from ..store.sources import NewSource
 from .dependencies import Service
+from .intake import tier_of
 
 ROWS_SEARCHED_FOR_MODEL = 1000
 _FIRST_FIELDS = frozenset(
@@ -38,7 +41,11 @@ _FIRST_FIELDS = frozenset(
 
 
 def submit(
-    service: Service, owner: str, request: JobRequest | BatchRequest, idempotency_key: str | None
+    service: Service,
+    owner: str,
+    request: JobRequest | BatchRequest,
+    idempotency_key: str | None,
+    outranks: bool = False,
 ) -> Job:
     key, request_hash = (idempotency_key, _digest(request)) if idempotency_key else (None, None)
     if key:  # asked first, because a repeat must succeed even if its file has been deleted since
@@ -50,24 +57,25 @@ def submit(
     file = None if request.input_file_id is None else _input_file(service, owner, request.input_file_id)
     if isinstance(request, BatchRequest):
         assert file is not None
-        spec, rows, dry_run = _batch_spec(service, request, file), [], False
+        spec, rows = _batch_spec(service, request, file), []
+        stages, sources = stages_for(spec.kind, spec.model, {}), [NewSource(file.filename, file.id)]
     else:
-        spec, rows, dry_run = _job_spec(service, request), _inline_rows(service, request), request.dry_run
-        spec = _with_file(service, spec, request, file) if file else spec
+        (spec, stages), rows = _job_spec(service, request), _inline_rows(service, request)
+        sources = [_source(service, file)] if file else []
     window, output_lifetime = request.completion_window, request.output_expires_after
-    new = NewJob(
-        owner,
-        replace(spec, refused_rows_in_output=service.settings.refused_rows_in_output),
-        input_file_id=request.input_file_id,
+    terms = Terms(
         priority=request.priority,
+        tier=tier_of(request.priority, outranks),
+        dry_run=isinstance(request, JobRequest) and request.dry_run,
+        input_file_id=request.input_file_id,
         webhook_url=request.webhook_url,
         completion_window=window,
-        window_seconds=window_seconds(window) if window else None,
         metadata=request.metadata,
-        dry_run=dry_run,
         output_expires_seconds=output_lifetime.seconds if output_lifetime else None,
-        idempotency_key=key,
-        request_hash=request_hash,
+    )
+    spec = replace(spec, refused_rows_in_output=service.settings.refused_rows_in_output)
+    new = NewJob(
+        owner, spec, stages, terms, sources, window_seconds(window) if window else None, key, request_hash
     )
     return service.intake.submit(new, rows)
 
@@ -102,12 +110,13 @@ def _batch_spec(service: Service, request: BatchRequest, file: files.File) -> Jo
     )
 
 
-def _job_spec(service: Service, request: JobRequest) -> JobSpec:
+def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stage]]:
     model = models.require(service.database, request.model)
     kind = request.kind or model.kind
     endpoint = _endpoint(kind, request.endpoint, has_chat_template=model.info.template_hash is not None)
     params = {name: value for name, value in request.params.items() if value is not None}
-    reward_model = _take_reward_model(params) if kind == "best_of_n" else None
+    stages = stages_for(kind, model.name, params)
+    params = {name: value for name, value in params.items() if all(name != stage.param for stage in stages)}
     check_params(endpoint, params, service.settings.max_n)
     if request.template is not None:
         check_template(request.template)
@@ -126,20 +135,21 @@ def _job_spec(service: Service, request: JobRequest) -> JobSpec:
     if request.drop_last_answer is not None and endpoint in ("/v1/embeddings", "/v1/rerank", "/v1/score"):
         message = f"`drop_last_answer` needs a conversation, but {endpoint} takes plain text"
         raise RequestError(message, param="drop_last_answer")
-    return JobSpec(
+    spec = JobSpec(
         kind,
         model.name,
         endpoint,
         endpoint_fixed=request.endpoint is not None,
         params=params,
-        reward_model=reward_model,
         input_column=request.input_column,
         template=request.template,
         system=request.system,
         response_columns=request.response_columns,
         drop_last_answer=request.drop_last_answer,
         other_models=[other.name for other in models.list_all(service.database) if other.name != model.name],
+        **request.model_dump(include={*FILE_OPTIONS}, exclude_none=True),
     )
+    return spec, stages
 
 
 def _endpoint(kind: JobKind, chosen: Endpoint | None, has_chat_template: bool) -> Endpoint:
@@ -151,19 +161,6 @@ def _endpoint(kind: JobKind, chosen: Endpoint | None, has_chat_template: bool) -
     return chosen
 
 
-def _take_reward_model(params: dict[str, Any]) -> str:
-    reward_model = params.pop("reward_model", None)
-    if not isinstance(reward_model, str) or not reward_model:
-        raise RequestError(
-            "best_of_n needs the name of a `reward_model` in `params`", param="params.reward_model"
-        )
-    if "n" not in params:
-        raise RequestError(
-            "best_of_n needs `n`, the number of answers to sample, in `params`", param="params.n"
-        )
-    return reward_model
-
-
 def _input_file(service: Service, owner: str, file_id: str) -> files.File:
     file = files.get(service.database, owner, file_id)
     if file.job_id is not None:
@@ -173,13 +170,12 @@ def _input_file(service: Service, owner: str, file_id: str) -> files.File:
     return file
 
 
-def _with_file(service: Service, spec: JobSpec, request: JobRequest, file: files.File) -> JobSpec:
+def _source(service: Service, file: files.File) -> NewSource:
     if file.filename.lower().endswith(".parquet"):
         from ..formats.parquet_input import check_footer
 
         check_footer(files.read_parts(service.database, file.id, file.parts or [], backwards=True))
-    options = request.model_dump(include={*FILE_OPTIONS}, exclude_none=True)
-    return replace(spec, file_format=format_of(file.filename), **options)
+    return NewSource(file.filename, file.id, format_of(file.filename))
 
 
 def _model_named_in(service: Service, file: files.File) -> str:

@@ -92,9 +92,9 @@ def running(order: Order, flags: EngineOptions, settings: "Settings", progress: 
     with run_folder(settings.data_dir, run_name(order, flags), order.options.own.restart) as folder:
         used_before = (folder / DATABASE).exists()
         with private_stack(_private(settings, folder, flags), progress) as (stack, client):
-            from ..store import shards
+            from ..store import leases
 
-            shards.release_all(stack.database)  # whoever held them is dead, or we would not have the folder
+            leases.release_all(stack.database)  # whoever held them is dead, or we would not have the folder
             # Asked only if there may be one, since the API takes a while to start.
             earlier = next(client.jobs(), None) if used_before else None
             if not (earlier and earlier.info.status.ended):  # or only its results remain to be written

@@ -5,7 +5,10 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..store.shards import Piece
+
 BLOCK_BYTES = 64  # about one page of the KV cache
+_MOST_BLOCKS = 8192  # half a megabyte, which is past any context
 _HEAD_BLOCKS = 2  # rows that differ this early have too little in common to be worth moving
 _PROMPT_FIELDS = ("tools", "instructions", "messages", "prompt", "query", "queries", "text_1", "input")
 
@@ -15,28 +18,32 @@ class PrefixOrder:
 
     def __init__(self) -> None:
         self._file = sqlite3.connect("")
-        self._file.execute("CREATE TABLE rows (position INTEGER PRIMARY KEY, head BLOB, tail BLOB)")
-        self.total = 0
+        self._file.execute(
+            "CREATE TABLE rows (stage, position INTEGER PRIMARY KEY, sequences, bytes, head, tail)"
+        )
+        self.rows = self.bytes = 0
 
-    def add(self, index: int, body: Mapping[str, Any]) -> None:
+    def add(self, piece: Piece, body: Mapping[str, Any]) -> None:
         text = ascii([body[name] for name in _PROMPT_FIELDS if name in body]).encode()
         # A checksum for each block: rows that begin with the same blocks sort side by side.
-        key = b"".join(
-            [
-                zlib.crc32(text[start : start + BLOCK_BYTES]).to_bytes(4)
-                for start in range(0, len(text), BLOCK_BYTES)
-            ]
-        )
+        starts = range(0, len(text), BLOCK_BYTES)[:_MOST_BLOCKS]
+        key = b"".join([zlib.crc32(text[start : start + BLOCK_BYTES]).to_bytes(4) for start in starts])
         split = 4 * _HEAD_BLOCKS
-        self._file.execute("INSERT INTO rows VALUES (?, ?, ?)", (index, key[:split], key[split:]))
-        self.total += 1
+        self._file.execute("INSERT INTO rows VALUES (?, ?, ?, ?, ?, ?)", (*piece, key[:split], key[split:]))
+        self.rows += 1
+        self.bytes += piece.bytes
 
-    def shards(self, shard_rows: int) -> Iterator[list[int]]:
-        """Each shard's row indices. The sort happens now, before the caller opens a transaction."""
+    def pieces(self) -> Iterator[Piece]:
+        """The sort happens now, before the caller opens a transaction."""
         cursor = self._file.execute(
-            "SELECT position FROM rows ORDER BY min(position) OVER (PARTITION BY head), tail, position"
+            "SELECT stage, position, sequences, bytes FROM rows "
+            "ORDER BY stage, min(position) OVER (PARTITION BY head), tail, position"
         )
-        return iter(lambda: [index for (index,) in cursor.fetchmany(shard_rows)], [])
+        return map(Piece._make, cursor)
+
+    def clear(self) -> None:
+        self._file.execute("DELETE FROM rows")
+        self.rows = self.bytes = 0
 
     def close(self) -> None:
         self._file.close()

@@ -1,59 +1,42 @@
-"""From a job's input to its shards: store the rows, check them, and put them in order."""
+"""From a source to its shards: store its rows page by page, and queue them as workers need them."""
 
 import logging
 import sqlite3
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 
 from sqlalchemy import Connection
 
-from ..engine.model_info import ModelError
-from ..formats.errors import FileError
-from ..formats.reading import open_file
+from ..formats.errors import FileError, too_many_rows
 from ..processes import logs
-from ..protocol.errors import LineError, RequestError
+from ..protocol.errors import LineError
 from ..protocol.limits import past_limit
 from ..protocol.states import Status
 from ..protocol.warnings import Warnings
-from ..rows.lines import Row
-from ..rows.parsing import parse_row
-from ..rows.spec import JobSpec
-from ..rows.validation import MAX_LISTED_ERRORS, BatchCheck
+from ..rows.results import placed
 from ..settings import MIB, Settings
-from ..store import files, jobs, models, plans, retention, rows
+from ..store import jobs, plans, retention, shards
 from ..store.database import UNAVAILABLE, Database
-from ..store.jobs import Job
-from ..store.plans import LeaseLost, Plan
-from ..translation import Translator
-from .ordering import PrefixOrder
+from ..store.job_records import Job
+from ..store.plans import Claim, LeaseLost, Plan
+from ..store.rows import Waiting
+from .inputs import Input
+from .passes import Checking, InputRefused, Ordering
 
 log = logging.getLogger(__name__)
 
 PAGE_ROWS = 5000
 PAGE_BYTES = 4 * MIB
+# The least that is sorted together. Beyond it, rows gather for as long as the workers have others.
+WINDOW_ROWS = 50_000
+WINDOW_BYTES = 64 * MIB
+SUSPECT = 2  # attempts. A process plans one such source at a time, so that it takes no other down with it
+EXHAUSTED = 4
 _PASSING = (*UNAVAILABLE, sqlite3.OperationalError, OSError)  # the last two: no room for a temporary file
+_planning_suspect = threading.Lock()
 
-
-@contextmanager
-def make_plan(settings: Settings, spec: JobSpec, source: Iterable[Row], warnings: Warnings) -> Iterator[Plan]:
-    """In a job a bad row runs like any other and gets its error as its result. It fails a batch.
-
-    Whatever yields the rows may add to `warnings` too.
-    """
-    with closing(PrefixOrder()) as order:
-        check = BatchCheck() if spec.batch else None
-        for row in source:
-            parsed = parse_row(row, spec, settings)
-            order.add(row.index, parsed.body)
-            warnings.add(row.line, *parsed.remarks)
-            if check:
-                check.add(parsed)
-        errors = check.errors() if check else []
-        if errors:
-            yield Plan(errors=errors)
-        else:
-            yield Plan(order.total, order.shards(settings.shard_rows), warnings=warnings)
+OnShards = Callable[[str], object]  # told a model whose queue has grown
 
 
 def lack_of_room(settings: Settings, connection: Connection, owner: str, new_rows: int) -> str | None:
@@ -63,129 +46,151 @@ def lack_of_room(settings: Settings, connection: Connection, owner: str, new_row
     return past_limit("your jobs would have too many rows queued", "max_queued_rows", limit)
 
 
-def plan_next(
-    settings: Settings, database: Database, on_shards: Callable[[str], None] = lambda _: None
-) -> Job | None:
-    """Plan one waiting job, if there is one. After a crash the whole plan is simply made again."""
-    job = plans.claim(database, settings.lease_seconds)
-    if job is None:
-        return None
+def plan_next(settings: Settings, database: Database, on_shards: OnShards = lambda model: None) -> Job | None:
+    """Plan one waiting source, if there is one. After a crash it is read again, past what was stored."""
+    with ExitStack() as held:
+        free = _planning_suspect.acquire(blocking=False)
+        if free:
+            held.callback(_planning_suspect.release)
+        claim = plans.claim(database, settings.lease_seconds, 2**30 if free else SUSPECT - 1)
+        if claim is None:
+            return None
+        if claim.source.attempts <= SUSPECT:  # this claim is among them
+            held.close()
+        return _attempt(settings, database, claim, on_shards)
+
+
+def _attempt(settings: Settings, database: Database, claim: Claim, on_shards: OnShards) -> Job:
+    job = claim.job
     try:
-        with _renewing(database, job, settings.lease_seconds):
-            job = _plan(settings, database, job)
-        if job.status is Status.IN_PROGRESS:
-            on_shards(job.model)
-        if job.dry_run or job.status is Status.FAILED:
+        with _renewing(database, claim, settings.lease_seconds):
+            job = _plan(settings, database, claim, on_shards)
+        if job.status.ended and (job.terms.dry_run or not job.total) and job.status is not Status.CANCELLED:
             retention.remove_rows(database, job.number)
-        log.info("job planned", extra={"job": job.id, "status": job.status, "rows": job.total})
+        log.info("source planned", extra={"job": job.id, "status": job.status, "rows": job.total})
+        _announce(job, on_shards)
     except LeaseLost:
-        log.warning("another coordinator took over the plan", extra={"job": job.id})
+        log.info("planning stopped: the job ended, or another coordinator took over", extra={"job": job.id})
     except _PASSING as error:
         log.warning(
             "planning stopped, and will start again", extra={"job": job.id, "error": logs.reason(error)}
         )
+        with suppress(*UNAVAILABLE):
+            plans.excuse(database, claim)
     return job
 
 
-def _plan(settings: Settings, database: Database, job: Job) -> Job:
-    def finish(plan: Plan) -> Job:
-        with database.write() as connection:
-            # Only now is a file's length known.
-            queued = 0 if job.dry_run else plan.total
-            if queued and (message := lack_of_room(settings, connection, job.owner, queued)):
-                plan = Plan(errors=[LineError("too_many_queued_rows", message)])
-            return plans.finish(connection, job, plan)
-
+def _plan(settings: Settings, database: Database, claim: Claim, on_shards: OnShards) -> Job:
     try:
-        warnings = Warnings()  # stored only with the finished plan, so one that starts again counts afresh
-        with _source(settings, database, job, warnings) as (job, source):
-            if job.dry_run:
-                return finish(_dry_run(settings, database, job, source, warnings))
-            with make_plan(settings, job.spec, source, warnings) as plan:
-                return finish(plan)
+        if claim.source.attempts > EXHAUSTED:
+            message = (
+                f"the coordinator died {EXHAUSTED} times while reading the input; is there memory enough?"
+            )
+            raise FileError(message, "coordinator_crashed")
+        with ExitStack() as cleanup:
+            plan = _read(settings, database, claim, on_shards, cleanup)
+            with database.write() as connection:
+                return plans.finish(connection, claim, plan)
+    except InputRefused as refused:
+        errors = refused.errors
     except FileError as error:
-        return finish(Plan(errors=[LineError(error.code, error.message, error.line)]))
+        errors = [LineError(error.code, placed(error.message, None, claim.source.name), error.line)]
     except (LeaseLost, *_PASSING):
         raise
-    except Exception as error:  # trying again would only fail again, for ever
-        log.error("planning failed", extra={"job": job.id, "error": logs.origin(error)})
+    except Exception as error:  # trying again would only fail again
+        log.error("planning failed", extra={"job": claim.job.id, "error": logs.origin(error)})
         message = f"the input could not be read ({type(error).__name__}); the coordinator's log has more"
-        return finish(Plan(errors=[LineError("planning_failed", message)]))
+        errors = [LineError("planning_failed", placed(message, None, claim.source.name))]
+    with database.write() as connection:
+        return plans.fail(connection, claim, errors)
 
 
-@contextmanager
-def _source(
-    settings: Settings, database: Database, job: Job, warnings: Warnings
-) -> Iterator[tuple[Job, Iterator[Row]]]:
-    """The job, which now knows its file, and its rows. Any but a file's were stored on accept."""
-    if job.input_file_id is None or job.retry_of:
-        yield job, rows.stream(database, job)
-        return
-    chunks = files.read_chunks(database, job.input_file_id)
-    with open_file(chunks, job.spec.file_options, settings, warnings) as file:
-        if (spec := file.described_in(job.spec)) != job.spec:
-            job = plans.respecify(database, job, spec)
-        yield job, _stored_in_passing(settings, database, job, file.rows)
-
-
-def _stored_in_passing(
-    settings: Settings, database: Database, job: Job, source: Iterable[Row]
-) -> Iterator[Row]:
-    page: list[Row] = []
-    size = 0
-    for row in source:
-        yield row
-        if job.dry_run:
-            continue
-        page.append(row)
-        size += len(row.data)
-        if len(page) >= PAGE_ROWS or size >= PAGE_BYTES:
-            plans.renew(database, job, settings.lease_seconds, page)
-            page, size = [], 0
-    plans.renew(database, job, settings.lease_seconds, page)
-
-
-def _dry_run(
-    settings: Settings, database: Database, job: Job, source: Iterable[Row], warnings: Warnings
+def _read(
+    settings: Settings, database: Database, claim: Claim, on_shards: OnShards, cleanup: ExitStack
 ) -> Plan:
-    """Take each row as far as its tokens, by the worker's own path."""
-    info, tokenizer = models.require(database, job.model).info, models.tokenizer_files(database, job.model)
-    try:
-        translator = Translator(
-            job.model, info, tokenizer, max_n=settings.max_n, trust_remote_code=settings.trust_remote_code
-        )
-    except ModelError as error:
-        return Plan(errors=[LineError("tokenizer_unavailable", str(error))])
-    errors: list[LineError] = []
-    total = bad_rows = tokens = 0
-    for row in source:
-        total += 1
-        parsed = parse_row(row, job.spec, settings)
-        warnings.add(row.line, *parsed.remarks)
-        try:
-            if parsed.error:
-                raise parsed.error
-            prepared = translator.prepare(parsed.endpoint, parsed.body, job.seed, job.owner)
-            tokens += prepared.prompt_tokens
-            warnings.add(row.line, *prepared.remarks)
-        except RequestError as error:
-            bad_rows += 1
-            if bad_rows <= MAX_LISTED_ERRORS:
-                errors.append(
-                    LineError(error.code, f"line {row.line}: {error.message}", row.line, error.param)
-                )
-    return Plan(total, errors=errors, warnings=warnings, bad_rows=bad_rows, input_tokens=tokens)
+    warnings = Warnings()  # stored only with the finished plan, so one that starts again counts afresh
+    source = Input(settings, database, claim, warnings, cleanup)
+    claim = source.claim
+    if claim.job.terms.dry_run:
+        checking = Checking(settings, database, claim, warnings)
+        for _, last in _pages(source.rows(), checking.add):
+            if not last and _stops(claim := _store(settings, database, claim, [], None)):
+                return checking.plan(None)
+        return checking.plan(source.span)
+
+    spec, survey = claim.source.spec_of(claim.job.spec), plans.survey_of(database, claim)
+    ordering = cleanup.enter_context(
+        closing(Ordering(settings, spec, warnings, survey, claim.source.queued_until))
+    )
+    for page, last in _pages(source.rows(), ordering.add):
+        claim = _store(settings, database, claim, page, ordering)
+        if last:
+            break
+        if _stops(claim):
+            return Plan(survey=survey, warnings=warnings)
+        if _is_wanted(database, claim, ordering):
+            cuts = shards.cut(ordering.order.pieces(), settings.shard_rows)
+            with database.write() as connection:
+                claim = plans.queue(connection, claim, cuts, page[-1].row.index + 1, survey)
+            ordering.order.clear()
+            _announce(claim.job, on_shards)
+    return ordering.plan(source.span)
+
+
+def _pages(rows: Iterable[Waiting], take: Callable[[Waiting], None]) -> Iterator[tuple[list[Waiting], bool]]:
+    """Each page, once its rows have been taken, and whether it is the last."""
+    page: list[Waiting] = []
+    size = 0
+    for waiting in rows:
+        if len(page) >= PAGE_ROWS or size >= PAGE_BYTES:
+            yield page, False
+            page, size = [], 0
+        take(waiting)
+        page.append(waiting)
+        size += len(waiting.row.data) + waiting.record_bytes
+    yield page, True
+
+
+def _store(
+    settings: Settings, database: Database, claim: Claim, page: list[Waiting], ordering: Ordering | None
+) -> Claim:
+    with database.write() as connection:
+        now = plans.store(connection, claim, page, ordering.survey if ordering else None)
+        if now.source.rows > claim.source.rows:  # only now is a file's length known
+            if now.job.total > settings.max_rows:
+                raise too_many_rows("rows", settings)
+            if message := lack_of_room(settings, connection, now.job.owner, 0):
+                raise InputRefused([LineError("too_many_queued_rows", message)])
+        return now
+
+
+def _stops(claim: Claim) -> bool:
+    """Rows that came inline are stored already, and a cancelled job lists them all."""
+    return claim.job.status is Status.CANCELLING and not claim.source.whole
+
+
+def _is_wanted(database: Database, claim: Claim, ordering: Ordering) -> bool:
+    if plans.is_held(claim) or (ordering.order.rows < WINDOW_ROWS and ordering.order.bytes < WINDOW_BYTES):
+        return False
+    with database.read() as connection:
+        return shards.runs_low(connection, claim.job)
+
+
+def _announce(job: Job, on_shards: OnShards) -> None:
+    if not job.status.ended:
+        for model in job.provenance if job.terms.retry_of else [job.spec.model]:
+            on_shards(model)
 
 
 @contextmanager
-def _renewing(database: Database, job: Job, lease_seconds: float) -> Iterator[None]:
-    """Keep the lease through steps that write nothing, such as a long sort."""
+def _renewing(database: Database, claim: Claim, lease_seconds: float) -> Iterator[None]:
+    """The one keeper of the lease, since reading and sorting can each outlast it."""
     done = threading.Event()
 
     def renew() -> None:
         while not done.wait(lease_seconds / 3):
-            with suppress(LeaseLost, *UNAVAILABLE):  # the planner's next write meets the same
-                plans.renew(database, job, lease_seconds)
+            with suppress(*UNAVAILABLE):  # the planner's next write meets the same
+                plans.renew(database, claim, lease_seconds)
 
     threading.Thread(target=renew, name="plan-lease", daemon=True).start()
     try:

@@ -78,7 +78,9 @@ class Pooled:
 class Failed:
     """This request cannot be answered; the others are unaffected."""
 
-    code: Literal["invalid_request", "context_length_exceeded", "invalid_grammar", "not_finite"]
+    code: Literal[
+        "invalid_request", "context_length_exceeded", "invalid_grammar", "not_finite", "result_too_large"
+    ]
     message: str
 
 

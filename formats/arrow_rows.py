@@ -12,7 +12,7 @@ from .arrow_schemas import dump_types
 from .arrow_values import expanded_bytes, storage_of, to_json_values
 from .errors import FileError, line_too_long, too_many_bytes
 from .source import Contents, Lines
-from .tables import MAX_COLUMNS
+from .surveys import MAX_COLUMNS
 
 BATCH_ROWS = 128
 UNREADABLE = (pa.ArrowException, OSError, ValueError, MemoryError)  # the last, for a damaged length

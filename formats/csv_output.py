@@ -4,7 +4,10 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from itertools import chain
 from typing import Any
+
+import numpy as np
 
 from ..protocol.strict_json import json_text
 from .streams import BLOCK_BYTES
@@ -18,7 +21,7 @@ def csv_chunks(table: Table) -> Iterator[bytes]:
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_csv_cell, table.header))
-    for row in table.rows:
+    for row in chain.from_iterable(table.batches):
         writer.writerow(map(_csv_cell, row))
         if text.tell() >= BLOCK_BYTES:
             yield text.getvalue().encode(errors="backslashreplace")
@@ -32,4 +35,6 @@ def _csv_cell(value: Any) -> Any:
         # A spreadsheet would run it. The apostrophe is how spreadsheets themselves mark a cell as text.
         runs = value.startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(value)
         return f"'{value}" if runs else value
-    return value if value is None or type(value) in (int, float) else json_text(value)
+    if value is None or type(value) in (int, float):
+        return value
+    return json_text(value.tolist() if isinstance(value, np.ndarray) else value)

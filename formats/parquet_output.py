@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +17,6 @@ from .shapes import Shape
 from .tables import Table
 
 GROUP_BYTES = 4 << 20  # writing a group takes several times its size in memory
-BATCH_ROWS = 256
 
 _SCALARS = {
     "bool": pa.bool_(),
@@ -49,29 +47,38 @@ def parquet_chunks(table: Table) -> Iterator[bytes]:
     header = _without_surrogates(table.header)
     columns = [*_own_columns(table, kept), *map(_added_column, table.added)]
     fields = [field.with_name(name) for name, (field, _) in zip(header, columns, strict=True)]
-    builders, rows = [build for _, build in columns], table.rows
+    builders, batches = [build for _, build in columns], table.batches
     if counted := kept.counted_index:
         place = len(table.columns) + table.added.index("index")
-        rows = ([*row, counted["start"] + counted["step"] * row[place]] for row in rows)
+        start, step = counted["start"], counted["step"]
+        batches = ([[*row, start + step * row[place]] for row in batch] for batch in batches)
         fields.append(pa.field(INDEX_FIELD, pa.int64()))
         builders.append(partial(_array, kind=pa.int64()))
     schema = pa.schema(fields, kept.metadata(dict(zip(table.columns, header, strict=False))) or None)
     sink = io.BytesIO()
-    with pq.ParquetWriter(sink, schema, compression="zstd") as writer:
-        for group in _row_groups(rows, builders, schema):
+
+    def written() -> bytes:
+        data = sink.getvalue()
+        sink.seek(0)  # the writer counts its own offsets
+        sink.truncate()
+        return data
+
+    # No two numbers of a vector are alike, so a dictionary of them only costs time.
+    has_vectors = "embedding" in table.added
+    with pq.ParquetWriter(sink, schema, compression="zstd", use_dictionary=not has_vectors) as writer:
+        yield written()
+        for group in _row_groups(batches, builders, schema):
             writer.write_table(pa.Table.from_batches(group, schema))
-            yield sink.getvalue()
-            sink.seek(0)  # the writer counts its own offsets
-            sink.truncate()
-    yield sink.getvalue()
+            yield written()
+    yield written()
 
 
 def _row_groups(
-    rows: Iterator[list[Any]], builders: list[Builder], schema: pa.Schema
+    batches: Iterator[list[list[Any]]], builders: list[Builder], schema: pa.Schema
 ) -> Iterator[list[pa.RecordBatch]]:
     group: list[pa.RecordBatch] = []
     size = 0
-    while batch := list(islice(rows, BATCH_ROWS)):
+    for batch in filter(None, batches):
         columns = zip(builders, zip(*batch, strict=True), strict=True)
         group.append(pa.record_batch([build(list(cells)) for build, cells in columns], schema=schema))
         if (size := size + group[-1].nbytes) >= GROUP_BYTES:

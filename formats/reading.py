@@ -25,9 +25,8 @@ class OpenFile:
     rows: Iterator[Row]
 
     def described_in(self, spec: JobSpec) -> JobSpec:
-        """`spec` with what its rows and its exports need to know of the file."""
-        types, storage = self.contents.column_types, self.contents.column_storage
-        return replace(spec, file_format=self.file_format, column_types=types, column_storage=storage)
+        """`spec` with what its rows need to know of the file."""
+        return replace(spec, file_format=self.file_format, column_storage=self.contents.column_storage)
 
 
 @contextmanager

@@ -44,6 +44,18 @@ def merge(shape: Shape, value: Any) -> Shape:
     return fields if len(fields) <= MAX_FIELDS else "mixed"
 
 
+def join(first: Shape, second: Shape) -> Shape:
+    """The shape that holds the values of both."""
+    if first is None or second is None or first == second:
+        return second if first is None else first
+    if isinstance(first, list) and isinstance(second, list):
+        return [join(first[0], second[0])]
+    if isinstance(first, dict) and isinstance(second, dict):
+        fields = {name: join(first.get(name), second.get(name)) for name in first | second}
+        return fields if len(fields) <= MAX_FIELDS else "mixed"
+    return _WIDER.get(frozenset({str(first), str(second)}), "mixed")
+
+
 def _scalar_shape(value: Any) -> Shape:
     if type(value) is int:
         return "int" if abs(value) <= EXACT_IN_FLOAT else "long" if -(2**63) <= value < 2**63 else "mixed"

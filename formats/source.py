@@ -43,5 +43,5 @@ class Source:
 @dataclass(frozen=True, slots=True)
 class Contents:
     lines: Lines
-    column_types: str | None = None  # these two are a JobSpec's, for a file that has a schema
+    column_types: str | None = None  # these two are for a file that has a schema
     column_storage: dict[str, Storage] | None = None

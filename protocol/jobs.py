@@ -67,7 +67,9 @@ class Submission(Fields):
     """What both ways of making a job take."""
 
     webhook_url: Url | None = Field(None, description="Gets a signed event when the job ends.")
-    priority: int = Field(0, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher runs first.")
+    priority: int = Field(
+        0, ge=-MAX_PRIORITY, le=MAX_PRIORITY, description="Higher runs before your other jobs."
+    )
     completion_window: Window | None = Field(None, description="The job expires this long after it is made.")
     metadata: Metadata | None = None
     output_expires_after: ExpiresAfter | None = None
@@ -143,6 +145,14 @@ class JobUsage(ApiObject):
     total_tokens: int
 
 
+class StageObject(ApiObject):
+    op: str
+    model: str | None
+    completed: int = Field(description="Rows that have passed this stage.")
+    failed: int
+    usage: JobUsage
+
+
 class JobErrors(ApiObject):
     object: Literal["list"] = "list"
     data: list[LineError]
@@ -173,6 +183,7 @@ class JobObject(Resource):
     request_counts: RequestCounts
     progress: Progress
     usage: JobUsage
+    stages: list[StageObject] = Field([], description="What each row goes through. `usage` is their sum.")
     errors: JobErrors | None
     warnings: list[JobWarning] = Field([], description="What ran, but may not be what was meant.")
     input_file_id: str = Field(description="Empty when the rows came inline.")

@@ -33,12 +33,16 @@ class Warnings:
         if not remarks:
             return
         for remark in {remark.code: remark for remark in reversed(remarks)}.values():
-            known = self._by_code.get(remark.code)
-            count = known.count + 1 if known else 1
-            if known and known.first_line <= line:
-                self._by_code[remark.code] = replace(known, count=count)
-            else:
-                self._by_code[remark.code] = JobWarning(remark.code, printable(remark.message), count, line)
+            self.merge(JobWarning(remark.code, remark.message, 1, line))
+
+    def merge(self, new: JobWarning, file_name: str | None = None) -> None:
+        known = self._by_code.get(new.code)
+        count = new.count + (known.count if known else 0)
+        if known and known.first_line <= new.first_line:
+            self._by_code[new.code] = replace(known, count=count)
+        else:
+            message = printable(f"{file_name}: {new.message}" if file_name else new.message)
+            self._by_code[new.code] = replace(new, message=message, count=count)
 
     def __iter__(self) -> Iterator[JobWarning]:
         return iter(sorted(self._by_code.values(), key=lambda warning: (warning.first_line, warning.code)))

@@ -1,7 +1,5 @@
 """The answers in a reply, whichever endpoint gave it, under the names of a flat export's columns."""
 
-import array
-import base64
 from typing import Any
 
 from ..protocol.strict_json import json_text
@@ -26,9 +24,6 @@ def answers_in(body: dict[str, Any]) -> list[dict[str, Any]]:
     if "output" in body:
         return [_response_answer(body)]
     items: list[dict[str, Any]] = body["data"]
-    for item in items:
-        if isinstance(item.get("embedding"), str):
-            item["embedding"] = array.array("f", base64.b64decode(item["embedding"])).tolist()
     return items
 
 

@@ -25,7 +25,9 @@ class ParsedRow:
     index: int
     line: int
     custom_id: str | int | None
-    columns: bytes  # an ASCII JSON object: a whole bare row, or an envelope's extra keys
+    columns: (
+        bytes | None
+    )  # an ASCII JSON object, such as an envelope's extra keys; None for the row's own line
     endpoint: Endpoint
     body: dict[str, Any]  # empty if there is an error
     error: RequestError | None = None
@@ -34,7 +36,8 @@ class ParsedRow:
 
 def parse_row(row: Row, spec: JobSpec, limits: Limits) -> ParsedRow:
     """Never raises: a bad row keeps its `custom_id` and columns, as far as they could be read."""
-    custom_id, columns = None, b"{}"
+    custom_id = None
+    columns: bytes | None = b"{}"
     remarks: list[Remark] = []
     try:
         fields, stored = read_object(row, spec.column_storage, limits)
@@ -45,7 +48,7 @@ def parse_row(row: Row, spec: JobSpec, limits: Limits) -> ParsedRow:
                 columns = strict_json.dumps({key: value for key, value in extra if key not in ENVELOPE_KEYS})
             endpoint, body = _envelope_request(fields, spec, remarks)
         else:
-            columns = strict_json.as_ascii(stored)
+            columns = None if stored is row.data else stored
             endpoint, body = bare_request(fields, spec, limits.max_line_bytes, remarks)
             if spec.system and (named := [name for name in columns_in(spec.system) if name in fields]):
                 message = (

@@ -1,78 +1,103 @@
-"""A row's result, as the one line that `/results`, exports and output files all hand out."""
+"""A row's result as it is stored: typed values, of which a reply is rendered when somebody reads it."""
 
+import base64
 import re
+import zlib
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from ..protocol.errors import RequestError
 from ..protocol.strict_json import dumps, load_own
 from .parsing import ParsedRow
 
 MAX_CAUSE_LENGTH = 200
-_LINE = b'{"id":"%s","index":%d,"custom_id":%s,"columns":%s,"response":%s,"error":%s}'
+NOT_RUN = 0  # in place of a status code
 _NUMBER = re.compile(r"\d[\d,.]*")
+# What replies have in common, so that a short one packs well. Stored bodies depend on both of these.
+_WINDOW_BITS = -13
+_COMMON = (
+    b'{"error":{"message":"line ","type":"invalid_request_error","param":null,"code":"'
+    b'{"object":"chat.completion","choices":[{"index":0,"text":"","message":{"role":"assistant","content":"",'
+    b'"refusal":null},"logprobs":null,"finish_reason":"stop"}],"id":"chatcmpl-","created":17,"model":"",'
+    b'"system_fingerprint":"","completion_tokens":,"completion_tokens_details":{"reasoning_tokens":0}}}'
+    b'"score":,"logits":[{"object":"list","model":"","data":[{"object":"embedding","index":0,"embedding":"float"'
+    b'}],"usage":{"prompt_tokens":,"total_tokens":,"prompt_tokens_details":{"cached_tokens":0}}}'
+)
 
 
-@dataclass(frozen=True, slots=True)
-class Result:
+@dataclass(slots=True)  # made for every row, and freezing would triple the cost of that
+class RowResult:
     index: int
-    line: bytes  # ASCII JSON, without the newline
-    cause: str | None = None  # printable ASCII that rows with the same fault share; None for a success
+    status_code: int
+    cause: str | None  # printable ASCII that rows with the same fault share; None for a success
+    custom_id: bytes | None  # as JSON
+    columns: bytes | None  # an ASCII JSON object; None for the row's own line, which is not stored twice
+    body: bytes  # packed JSON. Where a vector belongs, it has the name of the encoding that was asked for
+    vectors: bytes | None = None  # little-endian float32, one after the other
+
+    @property
+    def size(self) -> int:
+        return len(self.body) + len(self.vectors or b"") + len(self.columns or b"")
+
+    def values(self) -> Any:
+        """The reply, with each vector as an array."""
+        body = load_own(unpack(self.body))
+        for item, vector in self._vectors_of(body):
+            item["embedding"] = vector
+        return body
+
+    def reply(self) -> bytes:
+        """The reply as JSON."""
+        if self.vectors is None:
+            return unpack(self.body)
+        body = load_own(unpack(self.body))
+        for item, vector in self._vectors_of(body):
+            as_text = item["embedding"] == "base64"
+            item["embedding"] = base64.b64encode(vector.tobytes()).decode() if as_text else vector.tolist()
+        return dumps(body)
+
+    def _vectors_of(self, body: Any) -> list[tuple[Any, Any]]:
+        if self.vectors is None:
+            return []
+        matrix = np.frombuffer(self.vectors, "<f4").reshape(len(body["data"]), -1)
+        return list(zip(body["data"], matrix, strict=True))
 
 
-def succeeded(job_id: str, row: ParsedRow, body: dict[str, Any]) -> Result:
-    return Result(row.index, _answered(job_id, row, 200, body))
+def succeeded(row: ParsedRow, reply: bytes, vectors: bytes | None = None) -> RowResult:
+    return _of(row, 200, None, reply, vectors)
 
 
-def refused(job_id: str, row: ParsedRow, error: RequestError, *, name_line: bool = True) -> Result:
+def refused(row: ParsedRow, error: RequestError, file_name: str | None = None) -> RowResult:
     body = error.body()
-    if name_line:
-        body["error"]["message"] = f"line {row.line}: {error.message}"
+    body["error"]["message"] = placed(error.message, row.line, file_name)
     cause = ascii(_NUMBER.sub("N", error.message[:MAX_CAUSE_LENGTH]))[:MAX_CAUSE_LENGTH]
-    return Result(row.index, _answered(job_id, row, error.status_code, body), cause)
+    return _of(row, error.status_code, cause, dumps(body))
 
 
-def unfinished_line(job_id: str, row: ParsedRow, status: str) -> bytes:
-    """Stands for a row that had no result when its job was cancelled or expired."""
+def not_run(row: ParsedRow, status: str) -> RowResult:
+    """Stands for a row that had no result when its job ended."""
     error = {"code": f"batch_{status}", "message": f"The job ended as {status} before this row was run."}
-    return _line(job_id, row, b"null", dumps(error))
+    return _of(row, NOT_RUN, status, dumps({"error": error}))
 
 
-def as_answered(line: bytes, row: ParsedRow, created_at: float, max_n: int) -> bytes:
-    """A refused chat row's line as a reply whose choices are empty. The line's `error` keeps the cause."""
-    result = load_own(line)
-    if not (error := result["response"]["body"].get("error")):
-        return line
-    n = row.body["n"] if type(row.body.get("n")) is int and 0 < row.body["n"] <= max_n else 1
-    choice = {
-        "message": {"role": "assistant", "content": None, "refusal": error["message"]},
-        "logprobs": None,
-        "finish_reason": "length" if error["code"] == "context_length_exceeded" else "stop",
-    }
-    body = {
-        "id": result["id"],
-        "object": "chat.completion",
-        "created": int(created_at),
-        "model": row.body.get("model"),
-        "choices": [{"index": index, **choice} for index in range(n)],
-        "usage": {"prompt_tokens": 0, "completion_tokens": 0, "total_tokens": 0},
-    }
-    response = result["response"] | {"status_code": 200, "body": body}
-    return dumps(
-        result | {"response": response, "error": {"code": error["code"], "message": error["message"]}}
-    )
+def placed(message: str, line: int | None, file_name: str | None) -> str:
+    place = ", ".join(filter(None, [file_name, f"line {line}" if line else None]))
+    return f"{place}: {message}" if place else message
 
 
-def result_id(job_id: str, index: int) -> str:
-    return f"{job_id}_req_{index}"
+def pack(text: bytes) -> bytes:
+    packer = zlib.compressobj(1, wbits=_WINDOW_BITS, memLevel=5, zdict=_COMMON)
+    return packer.compress(text) + packer.flush()
 
 
-def _answered(job_id: str, row: ParsedRow, status_code: int, body: dict[str, Any]) -> bytes:
-    response = {"status_code": status_code, "request_id": result_id(job_id, row.index), "body": body}
-    return _line(job_id, row, dumps(response), b"null")
+def unpack(data: bytes) -> bytes:
+    return zlib.decompressobj(_WINDOW_BITS, zdict=_COMMON).decompress(data)
 
 
-def _line(job_id: str, row: ParsedRow, response: bytes, error: bytes) -> bytes:
-    """Put together as text, so that the columns go through without being parsed and written again."""
-    custom_id = b"null" if row.custom_id is None else dumps(row.custom_id)
-    return _LINE % (result_id(job_id, row.index).encode(), row.index, custom_id, row.columns, response, error)
+def _of(
+    row: ParsedRow, status_code: int, cause: str | None, reply: bytes, vectors: bytes | None = None
+) -> RowResult:
+    custom_id = None if row.custom_id is None else dumps(row.custom_id)
+    return RowResult(row.index, status_code, cause, custom_id, row.columns, pack(reply), vectors)

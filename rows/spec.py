@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal, Self
 
+from ..engine.model_info import Kind
 from ..protocol.bodies import Endpoint
 from ..protocol.jobs import JobKind
 from .values import Storage
@@ -32,13 +33,22 @@ class FileOptions:
 
 
 @dataclass(frozen=True, slots=True)
+class Stage:
+    """One operation on a row's records."""
+
+    op: str
+    model: str | None = None  # None: it runs in the worker of the stage before
+    kind: Kind | None = None  # of that model
+    param: str | None = None  # the name under which the job's `params` gave the model
+
+
+@dataclass(frozen=True, slots=True)
 class JobSpec:
     kind: JobKind
     model: str  # empty for a batch whose file names none, which then fails validation
     endpoint: Endpoint  # where a row goes unless it says otherwise
     endpoint_fixed: bool = False  # the user chose it, so no row may go elsewhere
-    params: dict[str, Any] = field(default_factory=dict)  # without `reward_model`
-    reward_model: str | None = None
+    params: dict[str, Any] = field(default_factory=dict)  # without those that name a stage's model
     input_column: str | None = None
     template: str | None = None
     system: str | None = None
@@ -48,13 +58,12 @@ class JobSpec:
     batch: bool = False  # made through /v1/batches: a malformed line fails the whole job
     refused_rows_in_output: bool = False  # the setting as it was, so that an output file never changes
     refused_rows_as_empty: bool = False  # for a client that pairs answers with prompts by counting lines
-    file_format: FileFormat = "jsonl"
     column_names: list[str] | None = None
     skip_lines: int = 0
     sheet: str | None = None
-    # Of a Parquet or Arrow file. The planner sets them as it opens the file.
-    column_types: str | None = None  # its schema, for its export
-    column_storage: dict[str, Storage] | None = None
+    # Each source sets these two for its own rows.
+    file_format: FileFormat = "jsonl"
+    column_storage: dict[str, Storage] | None = None  # of a Parquet or Arrow file
 
     @property
     def file_options(self) -> FileOptions:

@@ -1,26 +1,23 @@
 """A best-of-n job's results as preference pairs, in the forms that TRL's trainers read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Mapping
 from typing import Any
 
-from ..protocol.strict_json import dumps, load_own
 from ..rows.answers import choice_text
 from ..rows.parsing import ParsedRow
 
 _PROMPT_FIELDS = ("tools", "chat_template_kwargs")  # a trainer renders the prompt with these
 
 
-def preference_pairs(results: Iterable[tuple[ParsedRow, bytes]]) -> Iterator[bytes]:
+def pair_of(row: ParsedRow, reply: Mapping[str, Any]) -> dict[str, Any] | None:
     """The best answer against the worst. A row whose answers all score the same has no pair."""
-    for row, line in results:
-        choices = load_own(line)["response"]["body"]["choices"]
-        best, worst = choices[0], choices[-1]
-        if best["score"] == worst["score"]:
-            continue
-        prompt = _prompt(row.body)
-        pair = {"prompt": prompt, "chosen": _answer(best, prompt), "rejected": _answer(worst, prompt)}
-        pair |= {"chosen_score": best["score"], "rejected_score": worst["score"], "index": row.index}
-        yield dumps(pair | {name: row.body[name] for name in _PROMPT_FIELDS if row.body.get(name)})
+    best, worst = reply["choices"][0], reply["choices"][-1]
+    if best["score"] == worst["score"]:
+        return None
+    prompt = _prompt(row.body)
+    pair = {"prompt": prompt, "chosen": _answer(best, prompt), "rejected": _answer(worst, prompt)}
+    pair |= {"chosen_score": best["score"], "rejected_score": worst["score"], "index": row.index}
+    return pair | {name: row.body[name] for name in _PROMPT_FIELDS if row.body.get(name)}
 
 
 def _prompt(body: dict[str, Any]) -> Any:

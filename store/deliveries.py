@@ -6,15 +6,16 @@ import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any
 
 from sqlalchemy import Connection, func, insert, select, update
 
 from ..protocol.ids import new_id
-from ..protocol.states import DeliveryState, Status
+from ..protocol.states import DeliveryState
 from .columns import NOW
 from .database import Database, insert_new
 from .errors import NotFound
+from .job_records import Job
 from .tables import deliveries, delivery_attempts, endpoints, webhook_secrets
 
 GIVE_UP_SECONDS = 24 * 3600
@@ -23,21 +24,6 @@ MAX_PAUSE_SECONDS = 3600
 SENDERS_PER_URL = 4
 SENDERS_PER_OWNER = 64
 _DUE = deliveries.c.next_attempt_at <= NOW
-
-
-class EndedJob(Protocol):
-    """As much of a job as its event needs."""
-
-    @property
-    def id(self) -> str: ...
-    @property
-    def owner(self) -> str: ...
-    @property
-    def status(self) -> Status: ...
-    @property
-    def ended_at(self) -> float | None: ...
-    @property
-    def webhook_url(self) -> str | None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,18 +60,18 @@ def owner_secret(database: Database, owner: str) -> str:
         return str(connection.scalar(stored))
 
 
-def announce(connection: Connection, job: EndedJob) -> None:
+def announce(connection: Connection, job: Job) -> None:
     """Owe an event to everyone who asked for it. Part of the transaction that ends the job."""
-    assert job.ended_at is not None
+    assert job.times.ended_at is not None
     event = {
         "id": new_id("evt_"),
         "object": "event",
-        "created_at": int(job.ended_at),
+        "created_at": int(job.times.ended_at),
         "type": f"batch.{job.status}",
         "data": {"id": job.id},
     }
-    if job.webhook_url:
-        _owe(connection, owner=job.owner, job_id=job.id, url=job.webhook_url, event=event)
+    if job.terms.webhook_url:
+        _owe(connection, owner=job.owner, job_id=job.id, url=job.terms.webhook_url, event=event)
     registered = select(endpoints).where(endpoints.c.owner == job.owner).with_for_update(read=True)
     for endpoint in connection.execute(registered).all():
         if event["type"] in endpoint.event_types:

@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING, Literal
+from typing import IO, Literal
 
 from sqlalchemy import (
     ColumnElement,
     Connection,
     and_,
     delete,
-    exists,
     func,
     insert,
     or_,
@@ -20,14 +19,11 @@ from sqlalchemy import (
 
 from ..formats.errors import FileError
 from ..protocol.ids import new_id
-from ..protocol.states import UNPLANNED
+from . import sources, tables
 from .columns import NOW
 from .database import Database
 from .errors import NotFound
-from .tables import file_chunks, files, jobs
-
-if TYPE_CHECKING:
-    from .jobs import Job
+from .tables import file_chunks, files
 
 CHUNK_BYTES = 1 << 20
 UPLOAD_SECONDS = 86_400  # a file that is not whole by then was abandoned
@@ -149,31 +145,6 @@ def read_parts(
             yield data or b""
 
 
-def add_views(connection: Connection, job: "Job") -> tuple[str | None, str | None]:
-    """The ids of an ended job's output and error files. A file that would be empty is not made."""
-    in_output, output_size = job.completed, job.completed_bytes
-    if job.spec.refused_rows_in_output:
-        in_output, output_size = in_output + job.failed, output_size + job.failed_bytes
-    all_ran = job.completed + job.failed == job.total  # the other rows' lines are made when they are read
-    error_size = job.completed_bytes + job.failed_bytes - output_size if all_ran else None
-    expires_at = NOW + job.output_expires_seconds if job.output_expires_seconds else None
-
-    def add(name: str, rows: int, size: int | None) -> str | None:
-        if not rows:
-            return None
-        view = {"filename": f"{job.id}_{name}.jsonl", "purpose": "batch_output", "expires_at": expires_at}
-        file_id = new_id("file-")
-        connection.execute(
-            insert(files).values(id=file_id, owner=job.owner, job_id=job.id, ready=True, size=size, **view)
-        )
-        return file_id
-
-    in_errors = job.total - in_output
-    if job.spec.refused_rows_as_empty and job.failed:  # their lines, too, are made when they are read
-        return add("output", job.completed + job.failed, None), add("error", in_errors, error_size)
-    return add("output", in_output, output_size), add("error", in_errors, error_size)
-
-
 def sweep(database: Database, retention_seconds: float | None) -> None:
     """Frees what is deleted, expired or abandoned, unless a job has yet to read it."""
     gone = [
@@ -183,7 +154,7 @@ def sweep(database: Database, retention_seconds: float | None) -> None:
     ]
     if retention_seconds is not None:
         gone.append(files.c.ready & (files.c.created_at < NOW - retention_seconds))
-    awaited = exists().where(jobs.c.input_file_id == files.c.id, jobs.c.status.in_(UNPLANNED))
+    awaited = sources.awaiting(tables.sources.c.file_id == files.c.id)
     with database.read() as connection:
         file_ids = connection.scalars(select(files.c.id).where(or_(*gone), ~awaited).limit(100)).all()
     for file_id in file_ids:

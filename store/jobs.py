@@ -1,97 +1,35 @@
-"""A job's record, and each change of its status."""
+"""Making and finding jobs, and each change of their status."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Self
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Row, func, select, update
+from sqlalchemy import ColumnElement, Connection, func, select, update
 
-from ..protocol.errors import LineError, RequestError
 from ..protocol.ids import new_id
 from ..protocol.states import UNFINISHED, Status
-from ..protocol.warnings import JobWarning
-from ..rows.spec import JobSpec
-from . import deliveries, files, models, tables
+from ..rows.spec import JobSpec, Stage
+from . import deliveries, models, output_files, tables
 from .columns import NOW
 from .database import Database, insert_new
-from .tables import jobs, shards
-
-CALL_PRIORITY = 2**30  # synchronous calls go ahead of any job
+from .errors import Conflict, NotFound
+from .job_records import Job, Output, Tally, Terms
+from .sources import NewSource
+from .tables import jobs, shards, sources
 
 
 @dataclass(frozen=True, slots=True)
 class NewJob:
     owner: str
     spec: JobSpec
-    input_file_id: str | None = None
-    priority: int = 0
-    webhook_url: str | None = None
-    completion_window: str | None = None  # as the user wrote it
+    stages: Sequence[Stage]
+    terms: Terms = Terms()  # noqa: RUF009
+    sources: Sequence[NewSource] = ()  # none: its rows come inline
     window_seconds: float | None = None
-    metadata: Mapping[str, str] | None = None
-    dry_run: bool = False
     idempotency_key: str | None = None
     request_hash: str | None = None
-    output_expires_seconds: int | None = None
-    synchronous: bool = False
-    retry_of: str | None = None
     seed: int = field(default_factory=lambda: secrets.randbits(53))  # unless the params have one
-
-
-@dataclass(frozen=True, slots=True)
-class Job:
-    """One record of `tables.jobs`, which explains the fields."""
-
-    number: int
-    id: str
-    owner: str
-    status: Status
-    spec: JobSpec
-    model: str
-    reward_model: str | None
-    provenance: Mapping[str, Mapping[str, Any]]
-    seed: int
-    priority: int
-    synchronous: bool
-    dry_run: bool
-    input_file_id: str | None
-    retry_of: str | None
-    webhook_url: str | None
-    completion_window: str | None
-    metadata: Mapping[str, str] | None
-    idempotency_key: str | None
-    request_hash: str | None
-    output_file_id: str | None
-    error_file_id: str | None
-    output_expires_seconds: int | None
-    errors: Sequence[LineError] | None
-    warnings: Sequence[JobWarning]
-    total: int
-    completed: int
-    failed: int
-    input_tokens: int
-    cached_tokens: int
-    output_tokens: int
-    reasoning_tokens: int
-    completed_bytes: int
-    failed_bytes: int
-    created_at: float
-    planned_at: float | None
-    cancelling_at: float | None
-    ended_at: float | None
-    expires_at: float | None
-    deleted: bool
-    lease_token: str | None
-    lease_expires_at: float
-
-    @classmethod
-    def of(cls, record: Row[Any]) -> Self:
-        values = dict(zip(record._fields, record, strict=True))
-        errors = record.errors and [LineError(**error) for error in record.errors]
-        values.update(status=Status(record.status), spec=JobSpec.load(record.spec), errors=errors)
-        values.update(warnings=[JobWarning(**warning) for warning in record.warnings])
-        return cls(**values)
 
 
 def get(database: Database, owner: str, job_id: str) -> Job:
@@ -100,13 +38,18 @@ def get(database: Database, owner: str, job_id: str) -> Job:
 
 
 def find(connection: Connection, owner: str, job_id: str, *, lock: bool = False) -> Job:
-    query = select(jobs).where(
-        jobs.c.id == job_id, jobs.c.owner == owner, ~jobs.c.deleted, ~jobs.c.synchronous
-    )
+    query = select(jobs).where(jobs.c.id == job_id, jobs.c.owner == owner, ~jobs.c.deleted, ~jobs.c.hidden)
     record = connection.execute(query.with_for_update() if lock else query).first()
     if record is None:
-        raise RequestError(f'there is no job "{job_id[:200]}"', status_code=404, code="not_found")
+        raise NotFound(f'there is no job "{job_id[:200]}"', code="not_found")
     return Job.of(record)
+
+
+def by_number(connection: Connection, numbers: Collection[int], *, lock: bool = False) -> dict[int, Job]:
+    """Whoever locks jobs does so in this order, and before their sources and shards."""
+    query = select(jobs).where(jobs.c.number.in_(numbers)).order_by(jobs.c.number)
+    found = connection.execute(query.with_for_update() if lock else query)
+    return {record.number: Job.of(record) for record in found}
 
 
 def repeated(connection: Connection, owner: str, key: str | None, request_hash: str | None) -> Job | None:
@@ -117,24 +60,28 @@ def repeated(connection: Connection, owner: str, key: str | None, request_hash: 
     record = connection.execute(same_key).first()
     if record and record.request_hash != request_hash:
         message = f"this Idempotency-Key made {record.id} from a different request; use a new key"
-        raise RequestError(message, code="idempotency_key_reused")
+        raise Conflict(message, code="idempotency_key_reused")
     return Job.of(record) if record else None
 
 
 def create(connection: Connection, new: NewJob) -> Job | None:
-    """None if another request has just taken the idempotency key."""
-    spec = new.spec
-    seed = spec.params.get("seed")
-    values = {name: getattr(new, name) for name in NewJob.__slots__ if name in jobs.columns} | {
+    """Without its sources. None if another request has just taken the idempotency key."""
+    seed = new.spec.params.get("seed")
+    values = asdict(new.terms) | {
         "id": new_id("batch_"),
+        "owner": new.owner,
         "status": Status.VALIDATING,
-        "spec": spec.dump(),
-        "model": spec.model,
-        "reward_model": spec.reward_model,
+        "spec": new.spec.dump(),
+        "stages": [*map(asdict, new.stages)],
+        "model": new.spec.model,
         "provenance": {
-            name: asdict(models.pin(connection, name)) for name in (spec.model, spec.reward_model) if name
+            stage.model: asdict(models.pin(connection, stage.model)) for stage in new.stages if stage.model
         },
         "seed": new.seed if seed is None else (int(seed) + 2**63) % 2**64 - 2**63,
+        "idempotency_key": new.idempotency_key,
+        "request_hash": new.request_hash,
+        "tallies": [Tally()] * len(new.stages),
+        "output": Output().dump(),
         "expires_at": None if new.window_seconds is None else NOW + new.window_seconds,
     }
     record = connection.execute(insert_new(connection, jobs).values(values).returning(jobs)).first()
@@ -147,16 +94,21 @@ def change(connection: Connection, job: Job, **values: Any) -> Job:
     return Job.of(connection.execute(unfinished.values(values).returning(jobs)).one())
 
 
+def complete_if_done(connection: Connection, job: Job) -> Job:
+    done = job.status is Status.IN_PROGRESS and job.completed + job.failed == job.total
+    return end(connection, job, Status.COMPLETED) if done else job
+
+
 def end(connection: Connection, job: Job, status: Status) -> Job:
     """End a locked job. Its shards go, which fences their workers, and its webhooks enter the outbox."""
     connection.execute(shards.delete().where(shards.c.job == job.number))
-    output_id = error_id = None
-    if not (job.synchronous or job.dry_run or status is Status.FAILED):
-        output_id, error_id = files.add_views(connection, replace(job, status=status))
+    if job.status is not Status.IN_PROGRESS:
+        connection.execute(update(sources).where(sources.c.job == job.number).values(pending=False))
+    output_id, error_id = output_files.add(connection, replace(job, status=status))
     job = change(
         connection, job, status=status, ended_at=NOW, output_file_id=output_id, error_file_id=error_id
     )
-    if not job.synchronous:
+    if not job.terms.hidden:
         deliveries.announce(connection, job)
     return job
 
@@ -165,13 +117,14 @@ def cancel(database: Database, owner: str, job_id: str) -> Job:
     with database.write() as connection:
         job = find(connection, owner, job_id, lock=True)
         match job.status:
-            case Status.VALIDATING:  # the planner ends it, once every row can be accounted for
+            case Status.VALIDATING:  # a planner ends it, with the page that it is reading
+                connection.execute(shards.delete().where(shards.c.job == job.number))
                 return change(connection, job, status=Status.CANCELLING, cancelling_at=NOW)
             case Status.IN_PROGRESS:
                 return end(connection, change(connection, job, cancelling_at=NOW), Status.CANCELLED)
             case Status.CANCELLING | Status.CANCELLED:
                 return job
-        raise RequestError(f"{job.id} has already ended as {job.status}", code="job_ended")
+        raise Conflict(f"{job.id} has already ended as {job.status}", code="job_ended")
 
 
 def expire(database: Database) -> list[Job]:
@@ -185,10 +138,10 @@ def expire(database: Database) -> list[Job]:
         return [end(connection, Job.of(record), Status.EXPIRED) for record in records]
 
 
-def hide(connection: Connection, *conditions: ColumnElement[bool]) -> None:
+def mark_deleted(connection: Connection, *conditions: ColumnElement[bool]) -> None:
     """Delete jobs as far as users can tell. `retention.purge` frees the space."""
-    hidden = update(jobs).where(*conditions).values(deleted=True, idempotency_key=None).returning(jobs.c.id)
-    for job_id in connection.scalars(hidden).all():
+    marked = update(jobs).where(*conditions).values(deleted=True, idempotency_key=None).returning(jobs.c.id)
+    for job_id in connection.scalars(marked).all():
         for table in (tables.files, tables.deliveries):
             connection.execute(table.delete().where(table.c.job_id == job_id))
 
@@ -197,10 +150,12 @@ def delete(database: Database, owner: str, job_id: str) -> None:
     with database.write() as connection:
         job = find(connection, owner, job_id, lock=True)
         if not job.status.ended:
-            raise RequestError(
-                f"{job.id} is {job.status}; cancel it before deleting it", code="job_unfinished"
-            )
-        hide(connection, jobs.c.number == job.number)
+            raise Conflict(f"{job.id} is {job.status}; cancel it before deleting it", code="job_unfinished")
+        mark_deleted(connection, jobs.c.number == job.number)
+
+
+def is_deleted(connection: Connection, number: int) -> bool:
+    return connection.scalar(select(jobs.c.deleted).where(jobs.c.number == number)) is not False
 
 
 def queued_rows(connection: Connection, owner: str) -> int:

@@ -1,27 +1,27 @@
 """A job's results on their way out: in order of completion for the live cursor, else in input order.
 
-Each query reads one closed range of one table. A job's rows arrive faster than PostgreSQL's statistics, and
-with stale ones it may answer a join or a LIMIT by reading the whole job for every page.
+Sizes are read before values, so that a page is bounded in bytes. No connection is held between pages.
 """
 
-from collections.abc import Callable, Collection, Iterator
+from bisect import bisect_right
+from collections.abc import Collection, Iterator, Sequence
 from enum import Enum, auto
-from typing import Any
+from itertools import groupby
+from operator import itemgetter
+from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, func, select
+from sqlalchemy import Connection, select
 
-from ..protocol.errors import RequestError
 from ..rows.lines import Row
-from ..rows.results import result_id
-from . import bulk, jobs
+from ..rows.results import RowResult
+from . import bulk, jobs, rows, sources
 from .database import Database
-from .jobs import Job
-from .tables import results, rows
+from .job_records import Job
+from .results import FIELDS
+from .sources import Source
+from .tables import results
 
-PAGE_BYTES = 4 << 20
-MAX_PAGE_ROWS = 2000
-
-Line = tuple[int, bytes]  # a row's index, and its result
+_RESULT = itemgetter(*map(results.columns.keys().index, FIELDS))
 
 
 class Fate(Enum):
@@ -30,91 +30,95 @@ class Fate(Enum):
     UNFINISHED = auto()
 
 
-def after_cursor(
-    database: Database, job: Job, after: str | None, limit: int, newest_first: bool
-) -> tuple[list[Line], bool]:
-    """Up to `limit` results, or fewer if they are large, and whether more are ready."""
-    done = 0 if job.dry_run else job.completed + job.failed
-    if newest_first:
-        ready = range(_seq_of(database, job, after) - 1 if after else done, 0, -1)
-    else:
-        ready = range(_seq_of(database, job, after) + 1 if after else 1, done + 1)
-    query = select(results.c.index, results.c.line).where(results.c.job == job.number)
-    query = query.order_by(results.c.seq.desc() if newest_first else results.c.seq)
-    found: list[Line] = []
-    for page in _pages(ready[:limit], lambda span: _read(database, query, results.c.seq, span)):
-        found += page
-        if _size(found) > 8 * PAGE_BYTES:
-            break
-    return found, len(found) < len(ready)
+class Stored(NamedTuple):
+    source: Source
+    result: RowResult | None  # None for an unfinished row
+    row: Row | None  # only if it was asked for, or the result needs it
 
 
-def in_input_order(database: Database, job: Job, fates: Collection[Fate]) -> Iterator[list[Line]]:
-    """Pages of results, in which an unfinished row's is empty. Results later than `job` are left out."""
-    done = job.completed + job.failed
-    stored = select(results.c.index, results.c.line, results.c.seq, results.c.cause.is_(None))
-    stored = stored.where(results.c.job == job.number).order_by(results.c.index)
-    if set(fates) == {Fate.FAILED}:
-        stored = stored.where(results.c.cause.is_not(None))
-    every_row = select(rows.c.index).where(rows.c.job == job.number).order_by(rows.c.index)
-    wanted = {True: Fate.SUCCEEDED in fates, False: Fate.FAILED in fates}
+def seq_of(database: Database, job: Job, index: int) -> int | None:
+    query = select(results.c.seq).where(results.c.job == job.number, results.c.index == index)
+    with database.read() as connection:
+        seq: int | None = connection.scalar(query)
+    return seq
 
-    def read(span: range) -> list[Line]:
-        found = _read(database, stored, results.c.index, span)
-        page = [(index, line) for index, line, seq, succeeded in found if wanted[succeeded] and seq <= done]
-        if Fate.UNFINISHED in fates:
-            indices = {index for (index,) in _read(database, every_row, rows.c.index, span)}
-            page = sorted([*page, *((index, b"") for index in indices - {record[0] for record in found})])
-        return page
 
-    with database.read() as connection:  # a retry's indices have gaps, so its total does not tell
-        last = connection.scalar(select(func.max(rows.c.index)).where(rows.c.job == job.number))
-    yield from _pages(range(0 if last is None else last + 1), read)
+def by_seq(database: Database, job: Job, wanted: range, with_rows: bool = False) -> Iterator[Stored]:
+    """`wanted` may count down."""
+    if not wanted:
+        return
+    query = select(results.c.index, results.c.size).where(
+        results.c.job == job.number, results.c.seq.between(min(wanted), max(wanted))
+    )
+    with database.read() as connection:
+        sizes = connection.execute(query.order_by(results.c.seq if wanted.step > 0 else results.c.seq.desc()))
+        pages, numbered = [*bulk.pages((index, size) for index, size in sizes)], _numbered(connection, job)
+    for page in pages:
+        yield from _load(database, job, numbered, page, with_rows)
+
+
+def in_input_order(
+    database: Database,
+    job: Job,
+    fates: Collection[Fate],
+    with_rows: bool = False,
+    indices: range = range(2**31),
+) -> Iterator[Stored]:
+    """Results later than `job` are left out."""
+    with database.read() as connection:
+        numbered = _numbered(connection, job)
+    for source in numbered:
+        start = source.start or 0
+        for low, high in bulk.spans(
+            max(start, indices.start), min(start + source.stored_until, indices.stop)
+        ):
+            with database.read() as connection:
+                sizes = _sizes(connection, job, source, fates, low, high)
+            for page in bulk.pages(sizes):
+                yield from _load(database, job, [source], page, with_rows)
     # If it was deleted meanwhile, break the download, so that it cannot look whole.
     jobs.get(database, job.owner, job.id)
 
 
-def with_rows(database: Database, job: Job, lines: list[Line]) -> Iterator[tuple[Row, bytes]]:
-    """Each result with the row that it answers."""
-
-    def read(span: range) -> list[Any]:
-        wanted = lines[span.start : span.stop]
-        with database.read() as connection:
-            found = bulk.fetch(connection, rows, job.number, [index for index, _ in wanted])
-        return [(*found[index][1:], line) for index, line in wanted if index in found]
-
-    for page in _pages(range(len(lines)), read):
-        yield from ((Row(index, number, data), line) for index, number, data, line in page)
+def _numbered(connection: Connection, job: Job) -> list[Source]:
+    return [source for source in sources.of_job(connection, job.number) if source.start is not None]
 
 
-def _pages(keys: range, read: Callable[[range], list[Any]]) -> Iterator[list[Any]]:
-    """Each page is sized by the one before, and no connection is held in between."""
-    length = 16
-    while keys:
-        page = read(keys[:length])
-        yield page
-        keys = keys[length:]
-        length = max(1, min(MAX_PAGE_ROWS, 8 * length, PAGE_BYTES * length // _size(page)))
+def _sizes(
+    connection: Connection, job: Job, source: Source, fates: Collection[Fate], low: int, high: int
+) -> list[tuple[int, int]]:
+    query = select(results.c.index, results.c.size, results.c.seq, results.c.cause.is_(None))
+    query = query.where(results.c.job == job.number, results.c.index.between(low, high))
+    if set(fates) == {Fate.FAILED}:
+        query = query.where(results.c.cause.is_not(None))
+    found = connection.execute(query).all()
+    wanted = {True: Fate.SUCCEEDED in fates, False: Fate.FAILED in fates}
+    sizes = [
+        (index, size) for index, size, seq, succeeded in found if wanted[succeeded] and seq <= job.last_seq
+    ]
+    if Fate.UNFINISHED in fates:
+        start, answered = source.start or 0, {record[0] for record in found}
+        every = rows.sizes(connection, source.number, low - start, high - start)
+        sizes += [(start + position, size) for position, size in every if start + position not in answered]
+    return sorted(sizes)
 
 
-def _read(database: Database, query: Any, key: ColumnElement[int], span: range) -> list[Any]:
-    low, high = sorted((span[0], span[-1]))
+def _load(
+    database: Database, job: Job, numbered: Sequence[Source], indices: Sequence[int], with_rows: bool
+) -> list[Stored]:
+    starts = [source.start or 0 for source in numbered]
+    places = {index: bisect_right(starts, index) - 1 for index in indices}
     with database.read() as connection:
-        return list(connection.execute(query.where(key.between(low, high))).all())
-
-
-def _size(page: list[Any]) -> int:
-    return 1 + sum(len(value) for record in page for value in record if type(value) is bytes)
-
-
-def _seq_of(database: Database, job: Job, after: str) -> int:
-    index = after.rpartition("_")[2]
-    seq: int | None = None
-    if index.isdecimal() and len(index) < 10 and after == result_id(job.id, int(index)):
-        with database.read() as connection:
-            seq = connection.scalar(
-                select(results.c.seq).where(results.c.job == job.number, results.c.index == int(index))
-            )
-    if seq is None:
-        raise RequestError(f"{after!r} is not the id of one of this job's results", param="after")
-    return seq
+        found = bulk.fetch(connection, results, job.number, indices)
+        answers = {index: RowResult(*_RESULT(record)) for index, record in found.items()}
+        needed = {at for at in indices if with_rows or at not in answers or answers[at].columns is None}
+        inputs: dict[int, Row] = {}
+        for place, group in groupby(sorted(needed), places.__getitem__):
+            positions = [index - starts[place] for index in group]
+            loaded = rows.fetch(connection, numbered[place].number, positions, starts[place])
+            inputs |= {row.index: row for row in loaded.values()}
+    return [
+        Stored(numbered[places[index]], answers.get(index), inputs.get(index))
+        for index in indices
+        if index in inputs or index not in needed  # else its job is being removed
+    ]

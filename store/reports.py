@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 from sqlalchemy import func, select
 
+from ..rows.results import unpack
 from .columns import NOW
 from .database import Database
-from .jobs import Job
+from .job_records import Job
 from .tables import deliveries, delivery_attempts, jobs, results, shards, workers
 
 MAX_ERROR_GROUPS = 20
 THROUGHPUT_POINTS = 120
 
-_LISTED = ~jobs.c.deleted & ~jobs.c.synchronous
+_LISTED = ~jobs.c.deleted & ~jobs.c.hidden
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,11 +55,10 @@ def list_jobs(database: Database, owner: str, after: str | None, limit: int) -> 
 
 def rows_per_second(database: Database, job: Job) -> float | None:
     """Of a running job, over the later half of its results, which leaves out its wait in the queue."""
-    done = job.completed + job.failed
-    if not done or job.planned_at is None or job.dry_run:
+    if not (done := job.last_seq):
         return None
-    if job.ended_at is not None:
-        return done / max(job.ended_at - job.planned_at, 1e-3)
+    if job.times.ended_at is not None:
+        return done / max(job.times.ended_at - _began_at(database, job), 1e-3)
     halfway = select(NOW - results.c.created_at).where(
         results.c.job == job.number, results.c.seq == (done + 1) // 2
     )
@@ -69,18 +69,26 @@ def rows_per_second(database: Database, job: Job) -> float | None:
 
 
 def throughput(database: Database, job: Job) -> list[ThroughputPoint]:
-    done = job.completed + job.failed
-    if job.planned_at is None or job.dry_run:
+    if not (done := job.last_seq) and (job.times.planned_at is None or job.status.ended):
         return []
     sampled = {done * step // THROUGHPUT_POINTS for step in range(1, THROUGHPUT_POINTS + 1)}
     query = select(results.c.created_at, results.c.seq).where(
         results.c.job == job.number, results.c.seq.in_(sampled)
     )
-    rows_by_time = {job.planned_at: 0}
+    rows_by_time = {_began_at(database, job): 0}
     with database.read() as connection:
         for time, rows in connection.execute(query.order_by(results.c.seq)):
             rows_by_time[max(time, *rows_by_time)] = rows
     return [ThroughputPoint(time=time, rows=rows) for time, rows in rows_by_time.items()]
+
+
+def _began_at(database: Database, job: Job) -> float:
+    """When its input had been read, or when it was made if rows ran before that."""
+    first = select(results.c.created_at).where(results.c.job == job.number, results.c.seq == 1)
+    with database.read() as connection:
+        first_at = connection.scalar(first)
+    planned_at = job.times.planned_at
+    return planned_at if planned_at and planned_at <= (first_at or planned_at) else job.times.created_at
 
 
 def error_groups(database: Database, job: Job) -> list[ErrorGroup]:
@@ -90,8 +98,8 @@ def error_groups(database: Database, job: Job) -> list[ErrorGroup]:
     found = []
     with database.read() as connection:
         for count, index in connection.execute(groups).all():
-            line = select(results.c.line).where(results.c.job == job.number, results.c.index == index)
-            error = json.loads(connection.execute(line).scalar_one())["response"]["body"]["error"]
+            body = select(results.c.body).where(results.c.job == job.number, results.c.index == index)
+            error = json.loads(unpack(connection.execute(body).scalar_one()))["error"]
             found.append(ErrorGroup(count=count, index=index, code=error["code"], message=error["message"]))
     return found
 
@@ -109,7 +117,7 @@ def list_workers(database: Database) -> list[ListedWorker]:
 def backlog_rows(database: Database) -> dict[str, int]:
     query = select(shards.c.model, func.sum(shards.c.size)).group_by(shards.c.model)
     with database.read() as connection:
-        return {model: int(size) for model, size in connection.execute(query)}
+        return {model: int(size) for model, size in connection.execute(query) if model}
 
 
 def jobs_by_status(database: Database) -> dict[str, int]:

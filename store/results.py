@@ -1,127 +1,157 @@
-"""The transaction that gives each row its one result."""
+"""The transaction that gives each row its one result, or takes it on to its next stage."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
-from typing import NamedTuple
+from dataclasses import asdict, fields
+from typing import Any
 
-from sqlalchemy import Connection, bindparam, delete, select, update
+from sqlalchemy import Connection, delete, select
 
-from ..protocol.states import Status
-from ..protocol.warnings import Remark, Warnings
-from ..rows.results import Result
-from . import bulk, jobs, shards, tables
+from ..formats.surveys import Survey
+from ..protocol.warnings import JobWarning, Warnings
+from ..rows.results import RowResult
+from . import bulk, jobs, leases, rows, shards, tables
+from .columns import NOW
 from .database import Database
-from .jobs import Job
-from .shards import Lease
-from .tables import candidates, results
+from .job_records import Job, Output, Tally
+from .outcomes import Advance, Failed, Finished, Outcome
+from .shards import Piece
+from .tables import results
 
-_SHRINK = update(tables.shards).where(tables.shards.c.id == bindparam("shard"))
-
-
-class Tokens(NamedTuple):
-    """What a row adds to its job's counters of the same names."""
-
-    input_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-    reasoning_tokens: int = 0
+FIELDS = [each.name for each in fields(RowResult)]
 
 
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """What a worker made of one row: its result, or the candidates that best-of-n has yet to score."""
-
-    lease: Lease
-    index: int
-    value: Result | bytes
-    tokens: Tokens = Tokens()  # noqa: RUF009
-    line: int = 0  # the row's place in its file, for the remarks
-    remarks: Sequence[Remark] = ()
-
-    @property
-    def size(self) -> int:
-        return len(self.value if isinstance(self.value, bytes) else self.value.line)
-
-
-def commit(database: Database, outcomes: Sequence[Outcome]) -> list[Job]:
+def commit(database: Database, outcomes: Sequence[Outcome], shard_sequences: int) -> list[Job]:
     """Store the outcomes whose leases hold, and return the jobs that this ended. Safe to repeat."""
-    numbers = {outcome.lease.job.number for outcome in outcomes}
-    in_order = select(tables.jobs).where(tables.jobs.c.number.in_(numbers)).order_by(tables.jobs.c.number)
     with database.write() as connection:
-        # Jobs before shards, and in one order: whoever ends a job locks the same way.
-        locked = {record.number: Job.of(record) for record in connection.execute(in_order.with_for_update())}
+        locked = jobs.by_number(connection, {outcome.lease.shard.job for outcome in outcomes}, lock=True)
         by_job: defaultdict[int, list[Outcome]] = defaultdict(list)
         for outcome in _take_from_shards(connection, outcomes):
-            by_job[outcome.lease.job.number].append(outcome)
-        changed = [_store(connection, locked[number], accepted) for number, accepted in by_job.items()]
+            by_job[outcome.lease.shard.job].append(outcome)
+        changed = []
+        for number, accepted in by_job.items():
+            _move_records(connection, locked[number], accepted, shard_sequences)
+            changed.append(_store(connection, locked[number], accepted))
     return [job for job in changed if job.status.ended]
 
 
 def _take_from_shards(connection: Connection, outcomes: Sequence[Outcome]) -> list[Outcome]:
     """The fence. An outcome counts only if its shard has the lease's token and still lists the row."""
-    held = select(tables.shards).where(shards.under({outcome.lease for outcome in outcomes}))
-    left = {
-        (shard.id, shard.lease_token): dict.fromkeys(shard.indices, True)
-        for shard in connection.execute(held.with_for_update())
-    }
+    query = select(*tables.shards.c["id", "lease_token", "size", "sequences", "bytes", "positions"])
+    query = query.where(leases.under({outcome.lease for outcome in outcomes})).with_for_update()
+    held = {(shard.id, shard.lease_token): shard for shard in connection.execute(query)}
+    left = {key: dict.fromkeys(shard.positions, True) for key, shard in held.items()}
     accepted = [
         outcome
         for outcome in outcomes
-        if left.get((outcome.lease.shard, outcome.lease.token), {}).pop(outcome.index, False)
+        if left.get((outcome.lease.shard.id, outcome.lease.token), {}).pop(outcome.position, False)
     ]
-    if emptied := [shard for (shard, _), indices in left.items() if not indices]:
+    if emptied := [shard.id for key, shard in held.items() if not left[key]]:
         connection.execute(delete(tables.shards).where(tables.shards.c.id.in_(emptied)))
-    if rest := [
-        {"shard": shard, "indices": list(indices), "size": len(indices)}
-        for (shard, _), indices in left.items()
-        if indices
-    ]:
-        connection.execute(_SHRINK, rest)
+    if shrunk := [_shrunk(shard, [*left[key]]) for key, shard in held.items() if left[key]]:
+        connection.execute(shards.BY_ID, shrunk)
     return accepted
 
 
-def _store(connection: Connection, job: Job, outcomes: Sequence[Outcome]) -> Job:
-    finished = [outcome.value for outcome in outcomes if isinstance(outcome.value, Result)]
-    to_score = {outcome.index: outcome.value for outcome in outcomes if isinstance(outcome.value, bytes)}
-    if to_score:
-        bulk.add(connection, candidates, job.number, {"index": [*to_score], "data": [*to_score.values()]})
-        shards.add(connection, job, [list(to_score)], scoring=True)
-    if finished:
-        first = job.completed + job.failed + 1
-        columns = {
-            name: [getattr(result, name) for result in finished] for name in ("index", "line", "cause")
-        }
-        bulk.add(connection, results, job.number, columns | {"seq": [*range(first, first + len(finished))]})
-    if finished and job.reward_model:
-        scored = delete(candidates).where(
-            candidates.c.job == job.number, candidates.c.index == bindparam("at")
-        )
-        connection.execute(scored, [{"at": result.index} for result in finished])
-    completed = [len(result.line) + 1 for result in finished if result.cause is None]
-    failed = [len(result.line) + 1 for result in finished if result.cause is not None]
-    tokens = {
-        name: getattr(job, name) + sum(getattr(outcome.tokens, name) for outcome in outcomes)
-        for name in Tokens._fields
+def _shrunk(shard: Any, positions: list[int]) -> dict[str, Any]:
+    sequences, size = (-(-total * len(positions) // shard.size) for total in (shard.sequences, shard.bytes))
+    return {
+        "shard": shard.id,
+        "positions": positions,
+        "size": len(positions),
+        "sequences": sequences,
+        "bytes": size,
     }
-    warnings = Warnings(job.warnings)
+
+
+def _move_records(
+    connection: Connection, job: Job, outcomes: Sequence[Outcome], shard_sequences: int
+) -> None:
+    spent: defaultdict[int, list[int]] = defaultdict(list)
+    onward: defaultdict[tuple[int, int, int], list[tuple[Outcome, Advance]]] = defaultdict(list)
     for outcome in outcomes:
-        warnings.add(outcome.line, *outcome.remarks)
+        shard, fate = outcome.lease.shard, outcome.fate
+        if isinstance(fate, Advance):
+            onward[shard.source, fate.stage, fate.length].append((outcome, fate))
+        if shard.stage and (isinstance(fate, Finished) or (isinstance(fate, Advance) and fate.records)):
+            spent[shard.source].append(outcome.position)
+    for source, positions in spent.items():
+        bulk.remove(connection, tables.records, source, positions)
+    for (source, stage, length), group in onward.items():
+        if new := {outcome.position: fate.records for outcome, fate in group if fate.records}:
+            rows.put_records(connection, source, stage, new)
+        pieces = [
+            Piece(stage, outcome.position, fate.sequences, outcome.row_bytes + outcome.size)
+            for outcome, fate in group
+        ]
+        shards.append(connection, job, source, pieces, shard_sequences, length)
+
+
+def _store(connection: Connection, job: Job, outcomes: Sequence[Outcome]) -> Job:
+    ended = [(outcome, outcome.fate) for outcome in outcomes if not isinstance(outcome.fate, Advance)]
+    if ended:
+        columns = {name: [getattr(fate.result, name) for _, fate in ended] for name in FIELDS} | {
+            "seq": [*range(job.last_seq + 1, job.last_seq + 1 + len(ended))],
+            "size": [outcome.row_bytes + outcome.size for outcome, _ in ended],
+            "created_at": [connection.scalar(select(NOW))] * len(ended),
+        }
+        bulk.add(connection, results, job.number, columns)
+    finished = [fate for _, fate in ended if isinstance(fate, Finished)]
+    failed = [fate for _, fate in ended if isinstance(fate, Failed)]
     job = jobs.change(
         connection,
         job,
-        completed=job.completed + len(completed),
+        completed=job.completed + len(finished),
         failed=job.failed + len(failed),
-        completed_bytes=job.completed_bytes + sum(completed),
-        failed_bytes=job.failed_bytes + sum(failed),
-        warnings=[*map(asdict, warnings)],
-        **tokens,
+        last_seq=job.last_seq + len(ended),
+        tallies=_tallies(job, outcomes),
+        output=job.output and _output(job.output, finished, failed).dump(),
+        warnings=[*map(asdict, _warnings(job, outcomes))],
     )
-    return jobs.end(connection, job, Status.COMPLETED) if job.completed + job.failed == job.total else job
+    return jobs.complete_if_done(connection, job)
 
 
-def first_lines(database: Database, job_numbers: Sequence[int]) -> dict[int, bytes]:
+def _tallies(job: Job, outcomes: Sequence[Outcome]) -> list[Tally]:
+    parts = [[tally] for tally in job.tallies]
+    ways: Counter[tuple[int, int, bool]] = Counter()
+    for outcome in outcomes:
+        first, fate = outcome.lease.shard.stage, outcome.fate
+        parts[first].append(outcome.usage)
+        ways[first, len(parts) if isinstance(fate, Finished) else fate.stage, isinstance(fate, Failed)] += 1
+    for (first, reached, failed), count in ways.items():
+        for stage in range(first, reached):
+            parts[stage].append(Tally(completed=count))
+        if failed:
+            parts[reached].append(Tally(failed=count))
+    return [*map(Tally.of, parts)]
+
+
+def _output(before: Output, finished: Sequence[Finished], failed: Sequence[Failed]) -> Output:
+    surveys = defaultdict(Survey, before.surveys)
+    for fate in finished:
+        for view, cells in fate.views.items():
+            surveys[view].add(cells)
+    sizes = [before.completed_bytes, *(fate.line_bytes for fate in finished)]
+    completed_bytes = None if None in sizes else sum(filter(None, sizes))
+    return Output(surveys, completed_bytes, before.failed_bytes + sum(fate.line_bytes for fate in failed))
+
+
+def _warnings(job: Job, outcomes: Sequence[Outcome]) -> Sequence[JobWarning]:
+    by_file: defaultdict[str | None, Warnings] = defaultdict(Warnings)
+    for outcome in outcomes:
+        if outcome.remarks:
+            by_file[outcome.lease.source.name].add(outcome.line, *outcome.remarks)
+    warnings = Warnings(job.warnings)
+    for name, found in by_file.items():
+        for warning in found:
+            warnings.merge(warning, name)
+    return list(warnings)
+
+
+def firsts(database: Database, job_numbers: Sequence[int]) -> dict[int, RowResult]:
     """The result of row 0, for those of the jobs that have one."""
-    query = select(results.c.job, results.c.line).where(results.c.job.in_(job_numbers), results.c.index == 0)
+    query = select(results.c.job, *results.c[*FIELDS]).where(
+        results.c.job.in_(job_numbers), results.c.index == 0
+    )
     with database.read() as connection:
-        return {result.job: result.line for result in connection.execute(query)}
+        return {job: RowResult(*result) for job, *result in connection.execute(query)}

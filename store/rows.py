@@ -1,51 +1,94 @@
-"""A job's input rows, kept as they came until the job is deleted."""
+"""A job's input rows, kept as they came until the job is deleted, and their records between stages."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, exists, insert, literal, select
+from sqlalchemy import Connection, func, literal, select
 
 from ..rows.lines import Row
 from . import bulk
-from .database import Database
-from .jobs import Job
-from .tables import results, rows
-
-PAGE_ROWS = 1000
+from .database import Database, insert_new
+from .sources import Source
+from .tables import records, results, rows
 
 
-def add(connection: Connection, job: Job, new: Sequence[Row]) -> None:
+class Waiting(NamedTuple):
+    """A row that is to be queued, under its position."""
+
+    row: Row
+    stage: int = 0
+    record_bytes: int = 0
+
+
+def add(connection: Connection, source: Source, new: Sequence[Row]) -> None:
     """Rows that are there already stay, so a plan can be repeated."""
     if new:
-        columns = {name: [getattr(row, name) for row in new] for name in ("index", "line", "data")}
-        bulk.add(connection, rows, job.number, columns, skip_taken=True)
+        columns: dict[str, Sequence[Any]] = {
+            "position": [row.index for row in new],
+            "line": [row.line for row in new],
+            "data": [row.data for row in new],
+        }
+        bulk.add(connection, rows, source.number, columns, skip_taken=True)
 
 
-def fetch(connection: Connection, job: int, indices: Sequence[int]) -> dict[int, Row]:
-    found = bulk.fetch(connection, rows, job, indices).values()
-    return {index: Row(index, line, data) for _, index, line, data in found}
+def fetch(connection: Connection, source: int, positions: Sequence[int], start: int = 0) -> dict[int, Row]:
+    """By position. `start` makes each row's index of it."""
+    found = bulk.fetch(connection, rows, source, positions).values()
+    return {position: Row(start + position, line, data) for _, position, line, data in found}
 
 
-def copy_unanswered(connection: Connection, source: Job, target: Job) -> None:
-    """Give `target` the failed and unfinished rows of `source`, under the same indices."""
-    succeeded = exists().where(
-        results.c.job == rows.c.job, results.c.index == rows.c.index, results.c.cause.is_(None)
-    )
-    wanted = select(literal(target.number), rows.c.index, rows.c.line, rows.c.data)
-    connection.execute(
-        insert(rows).from_select(rows.columns.keys(), wanted.where(rows.c.job == source.number, ~succeeded))
-    )
+def sizes(connection: Connection, source: int, low: int, high: int) -> list[tuple[int, int]]:
+    """The positions in a closed range, in order, each with its row's bytes."""
+    query = select(rows.c.position, func.length(rows.c.data)).order_by(rows.c.position)
+    found = connection.execute(query.where(rows.c.source == source, rows.c.position.between(low, high)))
+    return [(position, size) for position, size in found]
 
 
-def stream(database: Database, job: Job) -> Iterator[Row]:
-    """In input order, a page at a time."""
-    query = select(rows.c.index, rows.c.line, rows.c.data).where(rows.c.job == job.number)
-    last = -1
-    while True:
+def unanswered(database: Database, source: Source, first: int, last_stage: int) -> Iterator[Waiting]:
+    """The stored rows from position `first` on that have not succeeded.
+
+    Each comes with the stage that it had reached, if that is no later than `last_stage`.
+    """
+    for low, high in bulk.spans(first, source.stored_until):
+        reached = select(records.c.position, records.c.stage, func.length(records.c.data)).where(
+            records.c.source == source.number,
+            records.c.position.between(low, high),
+            records.c.stage <= last_stage,
+        )
         with database.read() as connection:
-            page = connection.execute(
-                query.where(rows.c.index > last).order_by(rows.c.index).limit(PAGE_ROWS)
-            ).all()
-        if not page:
-            return
-        yield from (Row(*record) for record in page)
-        last = page[-1][0]
+            answered = _succeeded(connection, source, low, high)
+            wanted = [each for each in sizes(connection, source.number, low, high) if each[0] not in answered]
+            stages = {position: (stage, size) for position, stage, size in connection.execute(reached)}
+        for page in bulk.pages(wanted):
+            with database.read() as connection:
+                found = fetch(connection, source.number, page)
+            yield from (Waiting(found[at], *stages.get(at, ())) for at in page if at in found)
+
+
+def _succeeded(connection: Connection, source: Source, low: int, high: int) -> set[int]:
+    if (start := source.start) is None:
+        return set()
+    query = select(results.c.index - start).where(
+        results.c.job == source.job,
+        results.c.index.between(start + low, start + high),
+        results.c.cause.is_(None),
+    )
+    return set(connection.scalars(query))
+
+
+def put_records(connection: Connection, source: int, stage: int, by_position: Mapping[int, bytes]) -> None:
+    columns: dict[str, Sequence[Any]] = {
+        "position": [*by_position],
+        "stage": [stage] * len(by_position),
+        "data": [*by_position.values()],
+    }
+    bulk.add(connection, records, source, columns)
+
+
+def copy_records(connection: Connection, source: Source, positions: Sequence[int]) -> None:
+    """Give a retry's rows the records that they had in the source that it copies."""
+    if positions:
+        theirs = select(literal(source.number), records.c.position, records.c.stage, records.c.data).where(
+            records.c.source == source.copy_of, records.c.position.in_(positions)
+        )
+        connection.execute(insert_new(connection, records).from_select(records.columns.keys(), theirs))

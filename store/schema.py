@@ -1,5 +1,6 @@
 """Bring a database's schema up to this version's, or check that it is."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from alembic import command
@@ -17,14 +18,21 @@ class SchemaError(Exception):
     """The database's schema is not this version's. The message is one line that names the remedy."""
 
 
+class MoreToDo(Exception):
+    """A migration has done a part of its work, and is to be run again once that is committed."""
+
+
 def migrate(database: Database) -> None:
-    """Run the missing migrations in one transaction. Several processes may try at once."""
-    with database.write() as connection:
-        if not database.embedded:
-            connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
-            connection.exec_driver_sql("SELECT pg_advisory_xact_lock(hashtext('batchyard.migrate'))")
-        if not _is_current(connection):
-            command.upgrade(alembic_config(connection), "head")
+    """Run the missing migrations. Several processes may try at once, and a killed one loses little."""
+    done = False
+    while not done:
+        with database.write() as connection, suppress(MoreToDo):
+            if not database.embedded:
+                connection.exec_driver_sql("SET LOCAL idle_in_transaction_session_timeout = 0")
+                connection.exec_driver_sql("SELECT pg_advisory_xact_lock(hashtext('batchyard.migrate'))")
+            if not _is_current(connection):
+                command.upgrade(alembic_config(connection), "head")
+            done = True
 
 
 def check(database: Database) -> None:

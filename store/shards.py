@@ -1,164 +1,170 @@
-"""The queue of shards, and workers' leases on them.
+"""The queue of shards: each holds some rows of one source, for one stage.
 
-Shards go by priority, then by turn. A job's shards take successive turns, counted from the turn now being
-served, so jobs of one priority alternate however large they are and whenever they came.
+An owner's shards go by priority, then by turn. A job's shards take successive turns, counted from the turn
+now being served, so jobs of one priority alternate however large they are and whenever they came.
 """
 
-import secrets
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby, islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    Executable,
-    and_,
-    bindparam,
-    exists,
-    func,
-    insert,
-    select,
-    update,
-)
+from sqlalchemy import Connection, bindparam, exists, func, insert, select, update
 
-from ..rows.lines import Row
-from . import bulk, rows
 from .columns import NOW
 from .database import Database
-from .jobs import Job
-from .tables import candidates, jobs, models, shards, workers
-from .workers import LIVE_WORKERS, Worker
+from .job_records import Job
+from .tables import models, shards, sources
+from .workers import LIVE_WORKERS
 
-_FREE = shards.c.lease_expires_at < NOW
-_CURRENT = exists().where(models.c.name == shards.c.model, models.c.fingerprint == bindparam("fingerprint"))
-_NEXT = (
-    select(shards)
-    .where(shards.c.model == bindparam("model"), _FREE, _CURRENT)
-    .order_by(shards.c.rank, shards.c.turn, shards.c.id)
-    .limit(bindparam("most"))
-)
-_NEXT_LOCKED = _NEXT.with_for_update(skip_locked=True, of=shards)
-_WAITING = select(models.c.name, LIVE_WORKERS).where(exists().where(shards.c.model == models.c.name, _FREE))
-_MAX_CLAIM_SHARDS = 64
+SHARD_BYTES = 1 << 20
+_LOW_SHARDS = 64
+
+FREE = shards.c.lease_expires_at < NOW
+BY_ID = update(shards).where(shards.c.id == bindparam("shard"))
+_WAITING = select(models.c.name, LIVE_WORKERS).where(exists().where(shards.c.model == models.c.name, FREE))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
-class Lease:
-    shard: int
-    token: str  # the fence: a write under this lease counts only while the shard still has it
-    job: Job
-    rows: Sequence[tuple[Row, bytes | None]]  # each with its candidates, in best-of-n's second stage
+class Piece(NamedTuple):
+    """One row, as the queue weighs it."""
+
+    stage: int
+    position: int
+    sequences: int
+    bytes: int
 
 
-def add(connection: Connection, job: Job, groups: Iterable[Sequence[int]], *, scoring: bool = False) -> None:
-    model = job.reward_model if scoring else job.model
-    turns = select(shards.c.turn).where(shards.c.model == model, shards.c.rank == -job.priority).limit(1)
-    serving = func.coalesce(
-        turns.where(_FREE).order_by(shards.c.turn).scalar_subquery(),
-        turns.order_by(shards.c.turn.desc()).scalar_subquery(),
-        0,
+@dataclass(slots=True)
+class Cut:
+    """The rows of a shard."""
+
+    stage: int
+    positions: list[int] = field(default_factory=list)
+    sequences: int = 0
+    bytes: int = 0
+
+    def values(self) -> dict[str, Any]:
+        load = {"size": len(self.positions), "sequences": self.sequences, "bytes": self.bytes}
+        return load | {"positions": self.positions}
+
+
+def cut(pieces: Iterable[Piece], most_sequences: int, begun: Cut | None = None) -> Iterator[Cut]:
+    """Only a shard of one row can pass the limits."""
+    shard = begun
+    for piece in pieces:
+        if shard and (
+            shard.stage != piece.stage
+            or shard.sequences + piece.sequences > most_sequences
+            or shard.bytes + piece.bytes > SHARD_BYTES
+        ):
+            yield shard
+            shard = None
+        shard = shard or Cut(piece.stage)
+        shard.positions.append(piece.position)
+        shard.sequences += piece.sequences
+        shard.bytes += piece.bytes
+    if shard:
+        yield shard
+
+
+def add(
+    connection: Connection, job: Job, source: int, cuts: Iterable[Cut], *, held: bool = False, length: int = 0
+) -> None:
+    """The caller holds the job's lock. Shards that are `held` are in no queue until `let_go`."""
+    for stage, group in groupby(cuts, lambda each: each.stage):
+        shared = {
+            "job": job.number,
+            "source": source,
+            "stage": stage,
+            "model": None if held else job.stages[stage].model,
+            "owner": job.owner,
+            "tier": job.terms.tier,
+            "rank": -job.terms.priority,
+            "length": length,
+            "attempts": 0,
+        }
+        turns = enumerate(group, _last_turn(connection, job, stage) + 1)
+        values = (shared | each.values() | {"turn": 0 if held else turn} for turn, each in turns)
+        while page := list(islice(values, 500)):
+            connection.execute(insert(shards), page)
+
+
+def append(
+    connection: Connection, job: Job, source: int, pieces: Sequence[Piece], most_sequences: int, length: int
+) -> None:
+    """Queue rows of one stage as they come, filling up the last shard unless a worker has it."""
+    stage = pieces[0].stage
+    own = (shards.c.job == job.number, shards.c.stage == stage)
+    last = select(shards).where(
+        *own, shards.c.turn == select(func.max(shards.c.turn)).where(*own).scalar_subquery()
     )
-    own = select(func.max(shards.c.turn)).where(shards.c.job == job.number, shards.c.scoring == scoring)
-    last_turn = max(connection.execute(select(serving, func.coalesce(own.scalar_subquery(), 0))).one())
-    shared = {"job": job.number, "model": model, "scoring": scoring, "rank": -job.priority}
-    values = (
-        shared | {"indices": indices, "size": len(indices), "turn": turn}
-        for turn, indices in enumerate(groups, last_turn + 1)
+    untouched = last.where(
+        shards.c.source == source,
+        shards.c.length == length,
+        shards.c.attempts == 0,
+        shards.c.lease_token.is_(None),
     )
-    while page := list(islice(values, 500)):
-        connection.execute(insert(shards), page)
+    found = connection.execute(untouched.with_for_update(skip_locked=True)).first()
+    cuts = cut(pieces, most_sequences, Cut(stage, found.positions, found.sequences, found.bytes) if found else None)
+    if found:
+        connection.execute(BY_ID, next(cuts).values() | {"shard": found.id})
+    add(connection, job, source, cuts, length=length)
 
 
-def claim(
-    database: Database, worker: Worker, held: Mapping[int, int], room: int, lease_seconds: float
-) -> list[Lease]:
-    """Lease the best shards until the worker has `room` rows. `held` counts its rows by priority.
-
-    Rows of a lower priority than a shard's take up no room for it, so urgent work gets into a full worker.
-    """
-
-    def choose(connection: Connection, query: Executable, most: int) -> list[Any]:
-        found = connection.execute(
-            query, {"model": worker.model, "fingerprint": worker.fingerprint, "most": most}
+def let_go(connection: Connection, job: Job) -> None:
+    """Queue the held shards of the sources whose rows have indices by now."""
+    numbered = exists().where(sources.c.number == shards.c.source, sources.c.start.is_not(None))
+    held = select(shards.c.stage, shards.c.id).where(
+        shards.c.job == job.number, shards.c.model.is_(None), numbered
+    )
+    found = connection.execute(held.order_by(shards.c.stage, shards.c.source, shards.c.id)).all()
+    for stage, group in groupby(found, lambda shard: shard.stage):
+        turns = enumerate(group, _last_turn(connection, job, stage) + 1)
+        model = job.stages[stage].model
+        connection.execute(
+            BY_ID, [{"shard": shard.id, "model": model, "turn": turn} for turn, shard in turns]
         )
-        chosen, taken = [], 0
-        for shard in found.all():
-            if taken + sum(count for priority, count in held.items() if priority >= -shard.rank) >= room:
-                break
-            chosen.append(shard)
-            taken += shard.size
-        return chosen
-
-    with database.read() as connection:  # most looks find nothing, and need no write lock
-        wanted = choose(connection, _NEXT, 1) and choose(connection, _NEXT, _MAX_CLAIM_SHARDS)
-    if not wanted:
-        return []
-    token = secrets.token_hex(8)
-    with database.write() as connection:
-        chosen = choose(connection, _NEXT_LOCKED, len(wanted))
-        lease = update(shards).values(lease_token=token, lease_expires_at=NOW + lease_seconds)
-        connection.execute(lease.where(shards.c.id.in_([shard.id for shard in chosen])))
-        records = connection.execute(select(jobs).where(jobs.c.number.in_({shard.job for shard in chosen})))
-        by_number = {record.number: Job.of(record) for record in records}
-        leases = []
-        for (job, scoring), group in groupby(chosen, lambda shard: (shard.job, shard.scoring)):
-            alike = list(group)
-            loaded = _load(connection, job, scoring, [index for shard in alike for index in shard.indices])
-            for shard in alike:
-                leases.append(Lease(shard.id, token, by_number[job], list(islice(loaded, shard.size))))
-        return leases
 
 
-def _load(
-    connection: Connection, job: int, scoring: bool, indices: Sequence[int]
-) -> Iterator[tuple[Row, bytes | None]]:
-    found = rows.fetch(connection, job, indices)
-    answers = bulk.fetch(connection, candidates, job, indices) if scoring else {}
-    return ((found[index], answers[index].data if scoring else None) for index in indices)
-
-
-def under(leases: Collection[Lease]) -> ColumnElement[bool]:
-    """The shards that still carry one of these leases' tokens."""
-    return and_(
-        shards.c.id.in_({lease.shard for lease in leases}),
-        shards.c.lease_token.in_({lease.token for lease in leases}),
-    )
-
-
-def renew(database: Database, leases: Collection[Lease], lease_seconds: float) -> dict[Lease, bool]:
-    """Return the leases that are gone, each with whether another claim took it (else its job ended)."""
-    with database.write() as connection:
-        _set(connection, under(leases), lease_expires_at=NOW + lease_seconds)
-        found = select(shards.c.id, shards.c.lease_token).where(
-            shards.c.id.in_({lease.shard for lease in leases})
-        )
-        tokens = {shard.id: shard.lease_token for shard in connection.execute(found)}
-    return {lease: lease.shard in tokens for lease in leases if tokens.get(lease.shard) != lease.token}
-
-
-def release(database: Database, leases: Collection[Lease]) -> None:
-    with database.write() as connection:
-        _set(connection, under(leases), lease_token=None, lease_expires_at=0)
-
-
-def release_all(database: Database) -> None:
-    """Forget every lease and heartbeat. For a supervisor that knows that nothing else uses the database."""
-    with database.write() as connection:
-        for table in (shards, jobs):
-            leased = update(table).where(table.c.lease_token.is_not(None))
-            connection.execute(leased.values(lease_token=None, lease_expires_at=0))
-        connection.execute(workers.delete())
-
-
-def _set(connection: Connection, which: ColumnElement[bool], **values: object) -> None:
-    # A locked shard is being deleted or claimed. Waiting for it could deadlock with the end of its job.
-    unlocked = select(shards.c.id).where(which).with_for_update(skip_locked=True).correlate(None)
-    connection.execute(update(shards).where(shards.c.id.in_(unlocked)).values(values))
+def runs_low(connection: Connection, job: Job) -> bool:
+    """Whether workers may soon find none of the job's shards."""
+    free = select(shards.c.id).where(shards.c.job == job.number, shards.c.model.is_not(None), FREE)
+    return connection.scalar(free.offset(_LOW_SHARDS).limit(1)) is None
 
 
 def waiting(database: Database) -> dict[str, int]:
     """The models that have a shard to claim, each with its number of live workers."""
     with database.read() as connection:
         return {model.name: model.live_workers for model in connection.execute(_WAITING)}
+
+
+def lengths_needed(database: Database, job: Job) -> dict[str, int]:
+    """By model, the most tokens that one of the job's rows is known to need, if a worker had too few."""
+    query = select(shards.c.model, func.max(shards.c.length)).group_by(shards.c.model)
+    with database.read() as connection:
+        return dict(connection.execute(query.where(shards.c.job == job.number, shards.c.length > 0)).all())
+
+
+_TURNS = select(shards.c.turn).where(
+    *(shards.c[name] == bindparam(name) for name in ("model", "owner", "tier", "rank"))
+)
+_LAST_TURNS = select(
+    func.coalesce(
+        _TURNS.where(FREE).order_by(shards.c.turn).limit(1).scalar_subquery(),
+        _TURNS.order_by(shards.c.turn.desc()).limit(1).scalar_subquery(),
+        0,
+    ),
+    func.coalesce(
+        select(func.max(shards.c.turn))
+        .where(shards.c.job == bindparam("job"), shards.c.stage == bindparam("stage"))
+        .scalar_subquery(),
+        0,
+    ),
+)
+
+
+def _last_turn(connection: Connection, job: Job, stage: int) -> int:
+    """The turn being served, or the job's own last one if that is later."""
+    queue = {"model": job.stages[stage].model, "owner": job.owner, "tier": job.terms.tier}
+    place = {"rank": -job.terms.priority, "job": job.number, "stage": stage}
+    return int(max(connection.execute(_LAST_TURNS, queue | place).one()))

@@ -90,42 +90,39 @@ jobs = Table(
     _required("owner", Escaped),
     _required("status", Escaped),
     _required("spec", Escaped),  # a JobSpec
-    _required("model", Escaped),
-    Column("reward_model", Escaped),  # best-of-n's second stage
+    _required("stages", Json, server_default="[]"),
+    _required("model", Escaped),  # the first stage's
     _required("provenance", Json),  # model name -> its ModelInfo when the job was accepted
     _required("seed", BigInteger),
+    # From here to the idempotency key: the job's Terms.
     _required("priority", Integer),
-    _required("synchronous", Boolean),
+    _required("tier", Integer, server_default="0"),
+    _required("hidden", Boolean),
     _required("dry_run", Boolean),
     Column("input_file_id", Escaped),
     Column("retry_of", Escaped),
     Column("webhook_url", Escaped),
     Column("completion_window", Escaped),
     Column("metadata", Json),
+    Column("output_expires_seconds", BigInteger),
     Column("idempotency_key", Escaped),
     Column("request_hash", Escaped),
     Column("output_file_id", Escaped),
     Column("error_file_id", Escaped),
-    Column("output_expires_seconds", BigInteger),
     Column("errors", Json),  # [{code, message, line, param}]: why it failed, or what a dry run found
     _required("warnings", Json, server_default="[]"),  # JobWarnings; written with the plan and the results
-    _counter("total"),
+    _counter("total"),  # the rows read so far
     _counter("completed"),
     _counter("failed"),
-    _counter("input_tokens"),
-    _counter("cached_tokens"),
-    _counter("output_tokens"),
-    _counter("reasoning_tokens"),
-    _counter("completed_bytes"),  # of those rows' result lines, newlines included
-    _counter("failed_bytes"),
+    _required("last_seq", BigInteger, server_default="0"),  # of its results
+    _required("tallies", Json, server_default="[]"),  # a Tally for each stage
+    Column("output", Json),  # an Output; null if it has results from before those were recorded
     _created_at(),
     Column("planned_at", Double),
     Column("cancelling_at", Double),
     Column("ended_at", Double),
     Column("expires_at", Double),
     _required("deleted", Boolean, default=False),  # hidden at once; the sweep then removes its rows
-    Column("lease_token", Escaped),  # the planner's
-    _required("lease_expires_at", Double, default=0),
     UniqueConstraint("owner", "idempotency_key"),
     Index(None, "owner", "id"),
     Index(None, "status", "ended_at"),
@@ -133,33 +130,69 @@ jobs = Table(
     sqlite_autoincrement=True,  # a deleted job's number is never used again
 )
 
+# A row has a *position* in its source. Its index in the job is that plus the source's start.
+sources = Table(
+    "sources",
+    metadata,
+    Column("number", Serial, primary_key=True),
+    _required("job", BigInteger, _belongs_to("jobs.number")),
+    _required("place", Integer),  # among its job's sources, from 0
+    Column("name", Escaped),  # for messages, when the job has several
+    Column("file_id", Escaped),
+    Column("copy_of", BigInteger),  # a retry's: the source whose unanswered rows it takes
+    _required("file_format", Escaped),
+    Column("column_storage", Json),
+    Column("start", Integer),  # null until every source before it has been read
+    Column("span", Integer),  # its number of positions; null until it has been read to its end
+    _counter("rows"),  # stored so far; a retry's positions have gaps
+    _counter("stored_until"),  # the rows before this position are stored
+    _counter("queued_until"),  # and those before this one are in shards
+    _required("pending", Boolean),  # it waits for a planner, or has one
+    _counter("attempts"),  # claims since the last that got anywhere
+    Column("lease_token", Escaped),
+    _required("lease_expires_at", Double, default=0),
+    Column("column_types", Escaped),  # a Parquet or Arrow file's schema
+    Column("survey", Json),  # a Survey of its rows' columns
+    UniqueConstraint("job", "place"),
+    _partial_index("ix_sources_pending", "place", "number", where="pending"),
+    sqlite_autoincrement=True,
+)
+
 # The next three grow by millions, so they have no foreign key to check on each insert.
 rows = Table(
     "rows",
     metadata,
-    Column("job", BigInteger, primary_key=True),
-    Column("index", Integer, primary_key=True),
+    Column("source", BigInteger, primary_key=True),
+    Column("position", Integer, primary_key=True),
     _required("line", BigInteger),
     _required("data", LargeBinary),  # the line as it came
 )
 
-candidates = Table(
-    "candidates",
+# A row's records between two stages. They stay until it succeeds, so that a retry can start there.
+records = Table(
+    "records",
     metadata,
-    Column("job", BigInteger, primary_key=True),
-    Column("index", Integer, primary_key=True),
-    _required("data", LargeBinary),  # best-of-n's first stage, until its row has a result
+    Column("source", BigInteger, primary_key=True),
+    Column("position", Integer, primary_key=True),
+    _required("stage", Integer),  # that takes them
+    _required("data", LargeBinary),
 )
 
+# A RowResult. The long values come last, so that SQLite reads the others without them.
 results = Table(
     "results",
     metadata,
     Column("job", BigInteger, primary_key=True),
     Column("index", Integer, primary_key=True),
     _required("seq", Integer),  # 1, 2, 3, ... in order of commit: the live cursor
-    _required("line", LargeBinary),  # the finished result line
-    Column("cause", Escaped),  # null when the row succeeded
+    _required("size", Integer),  # the bytes that reading it takes, with its row
+    _required("status_code", Integer),
     _created_at(),
+    Column("cause", Escaped),  # null when the row succeeded
+    Column("custom_id", LargeBinary),
+    Column("columns", LargeBinary),
+    _required("body", LargeBinary),
+    Column("vectors", LargeBinary),
     Index(None, "job", "seq"),
     _partial_index("ix_results_failed", "job", "index", where="cause IS NOT NULL"),
 )
@@ -169,16 +202,25 @@ shards = Table(
     metadata,
     Column("id", Serial, primary_key=True),
     _required("job", BigInteger, _belongs_to("jobs.number")),
-    _required("model", Escaped),
-    _required("scoring", Boolean),  # best-of-n's second stage
-    _required("indices", Json),  # its rows that are still to do; the shard goes with the last
-    _required("size", Integer),  # how many those are
+    _required("source", BigInteger),
+    _required("stage", Integer),
+    Column("model", Escaped),  # whose queue it is in; null while it is held back
+    _required("owner", Escaped),
+    _required("tier", Integer),  # its job's
     _required("rank", Integer),  # minus the job's priority
-    _required("turn", BigInteger),  # its place among the shards of equal rank
+    _required("turn", BigInteger),  # its place among the owner's shards of equal rank
+    _required("size", Integer),  # how many rows are still to do; the shard goes with the last
+    _required("sequences", Integer),  # about how many those rows make
+    _required("bytes", BigInteger),  # and about how much they take to hold
+    _required("length", Integer),  # the tokens that a worker must be able to hold; 0 until one could not
+    _required("attempts", Integer),  # claims that were not handed back
     Column("lease_token", Escaped),
     _required("lease_expires_at", Double, default=0),
-    Index(None, "model", "rank", "turn", "id"),
-    Index(None, "job", "scoring", "turn"),
+    _required("positions", Json),  # of those rows
+    Index("ix_shards_queue", "model", "owner", "tier", "rank", "turn", "id"),
+    Index(None, "job", "stage", "turn"),
+    _partial_index("ix_shards_held", "job", "source", where="model IS NULL"),
+    _partial_index("ix_shards_long", "job", "length", where="length > 0"),
     sqlite_autoincrement=True,
 )
 

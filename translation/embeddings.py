@@ -1,6 +1,5 @@
 """/v1/embeddings, as sentence-transformers encodes."""
 
-import base64
 from collections.abc import Sequence
 from functools import partial
 
@@ -45,21 +44,19 @@ def _reply(
             {
                 "object": "embedding",
                 "index": index,
-                "embedding": _vector(model, body, result),
+                "embedding": body.encoding_format,
                 **prompt.truncation,
             }
-            for index, (prompt, result) in enumerate(zip(inputs, results, strict=True))
+            for index, prompt in enumerate(inputs)
         ],
         "usage": usage.of_input(),
     }
-    return Reply(dict(reply), usage)
+    vectors = b"".join([_vector(model, body, result) for result in results])
+    return Reply(dict(reply), usage, vectors=vectors)
 
 
-def _vector(model: ServedModel, body: EmbeddingBody, result: Pooled) -> list[float] | str:
+def _vector(model: ServedModel, body: EmbeddingBody, result: Pooled) -> bytes:
     vector = result.values[: body.dimensions]
     if model.info.normalized and len(vector) < len(result.values):
         vector = vector / (np.linalg.norm(vector) or np.float32(1))
-    if body.encoding_format == "base64":
-        return base64.b64encode(vector.astype("<f4").tobytes()).decode()
-    values: list[float] = vector.tolist()
-    return values
+    return np.asarray(vector, "<f4").tobytes()

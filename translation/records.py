@@ -105,6 +105,7 @@ class Reply:
     body: dict[str, Any]
     usage: Usage
     remarks: tuple[Remark, ...] = ()  # for the job's warnings: of the answer
+    vectors: bytes | None = None  # as a RowResult has them; `body` then only names their encoding
 
 
 @dataclass(frozen=True, slots=True)

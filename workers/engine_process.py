@@ -17,6 +17,7 @@ from ..engine.model_info import EngineOptions, ModelError, ModelInfo
 from ..engine.requests import Request, Result, Stats
 from ..processes import logs
 from ..settings import Settings
+from . import result_sizes
 
 REPORT_SECONDS = 0.25  # a working engine is heard from this often, or after each step if they take longer
 
@@ -55,7 +56,7 @@ class EngineLost(Exception):
 
 
 @dataclass(frozen=True, slots=True)
-class Loaded:
+class Started:
     info: ModelInfo
     tokenizer_files: dict[str, bytes]
 
@@ -70,7 +71,7 @@ class _Orders:
 class _Report:
     stats: Stats
     results: Sequence[tuple[int, Result]] = ()
-    loaded: Loaded | None = None
+    started: Started | None = None
 
 
 class _Pipe:
@@ -104,7 +105,7 @@ class EngineProcess:
     """The worker's handle on one run of the engine. It starts loading at once."""
 
     def __init__(self, settings: Settings, options: EngineOptions, load: Loader) -> None:
-        self.loaded: Loaded | None = None
+        self.started: Started | None = None
         self.stats = Stats()
         self._hang_seconds = settings.hang_seconds
         self._owed: set[int] = set()
@@ -134,10 +135,10 @@ class EngineProcess:
         for report in reports:
             if isinstance(report, ModelError):
                 raise report
-            self._heard_at, self.stats, self.loaded = (
+            self._heard_at, self.stats, self.started = (
                 time.monotonic(),
                 report.stats,
-                self.loaded or report.loaded,
+                self.started or report.started,
             )
             results += [(key, result) for key, result in report.results if key in self._owed]
             self._owed.difference_update(key for key, _ in report.results)
@@ -165,11 +166,11 @@ def _main(connection: Connection, settings: Settings, options: EngineOptions, lo
         return
     gc.collect()
     gc.freeze()  # or each full collection would stall the device while it walks torch and transformers
-    pipe.send(_Report(engine.stats(), loaded=Loaded(engine.info, engine.tokenizer_files())))
-    _serve(engine, pipe)
+    pipe.send(_Report(engine.stats(), started=Started(engine.info, engine.tokenizer_files())))
+    _serve(engine, pipe, settings.max_result_bytes)
 
 
-def _serve(engine: Engine, pipe: _Pipe) -> NoReturn:
+def _serve(engine: Engine, pipe: _Pipe, max_result_bytes: int) -> NoReturn:
     reported_at = 0.0
     while True:
         try:
@@ -182,6 +183,7 @@ def _serve(engine: Engine, pipe: _Pipe) -> NoReturn:
             for key, request, urgent in orders.add:
                 engine.add(key, request, urgent)
         results = engine.step() if engine.pending else []
+        results = [(key, result_sizes.within(result, max_result_bytes)) for key, result in results]
         if results or not engine.pending or time.monotonic() - reported_at > REPORT_SECONDS:
             pipe.send(_Report(engine.stats(), results))
             reported_at = time.monotonic()

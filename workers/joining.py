@@ -15,7 +15,7 @@ from ..store.database import Database
 from ..store.errors import Conflict
 from ..store.workers import Worker
 from ..translation import Translator
-from .engine_process import EngineLost, EngineProcess, Loaded, Loader
+from .engine_process import EngineLost, EngineProcess, Loader, Started
 
 log = logging.getLogger(__name__)
 
@@ -69,19 +69,21 @@ def join(
             return Joined(worker, translator, engine, start_engine)
 
 
-def _wait_for_load(engine: EngineProcess, options: EngineOptions, stopping: threading.Event) -> Loaded | None:
+def _wait_for_load(
+    engine: EngineProcess, options: EngineOptions, stopping: threading.Event
+) -> Started | None:
     try:
-        while engine.loaded is None and not stopping.is_set():
+        while engine.started is None and not stopping.is_set():
             engine.receive(POLL_SECONDS)
     except EngineLost as lost:
         raise ModelError(
             f"the engine {lost} while loading {options.model}; is there memory enough?"
         ) from None
-    return engine.loaded
+    return engine.started
 
 
 def _register(
-    settings: Settings, database: Database, worker: Worker, loaded: Loaded, stopping: threading.Event
+    settings: Settings, database: Database, worker: Worker, loaded: Started, stopping: threading.Event
 ) -> bool:
     """A killed worker counts as live for a while, so one in the way must be heard from again to stand."""
     first_seen_at = None

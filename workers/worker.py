@@ -15,9 +15,9 @@ from ..settings import Settings
 from ..store import schema, workers
 from ..store.database import UNAVAILABLE, Database
 from ..store.workers import Worker, WorkerStats
-from .batch import Batch
 from .drain import Drain
 from .engine_process import Loader, load_engine
+from .held_rows import HeldRows
 from .joining import join
 
 log = logging.getLogger(__name__)
@@ -35,84 +35,78 @@ def run_worker(settings: Settings, name: str, options: EngineOptions, load: Load
             return
         with closing(joined.engine):
             worker = joined.worker
-            batch = Batch(settings, joined.translator, joined.engine, joined.start_engine)
-            drain = Drain(settings, database, tickets, worker, batch)
-            try:
-                tickets.offer(model_queue(name))  # for whatever queued up before
-                _Service(settings, database, worker, batch, drain, stopping).run()
-            finally:
-                batch.engine.close()
+            with closing(HeldRows(settings, joined.translator, joined.engine, joined.start_engine)) as held:
+                drain = Drain(settings, database, tickets, worker, held)
+                _Service(settings, database, worker, held, drain, stopping).run()
 
 
 class _Service:
-    """Drains in Celery's thread, and heartbeats in the caller's."""
+    """Drains when a ticket comes or a look at SQL finds work, and heartbeats in the caller's thread."""
 
     def __init__(
         self,
         settings: Settings,
         database: Database,
         worker: Worker,
-        batch: Batch,
+        held: HeldRows,
         drain: Drain,
         stopping: threading.Event,
     ) -> None:
         self._settings = settings
         self._database = database
         self._worker = worker
-        self._batch = batch
+        self._held = held
         self._drain = drain
         self._stopping = stopping
-        self._draining = threading.Lock()  # its holder may use the batch
+        self._beat_seconds = min(BEAT_SECONDS, settings.lease_seconds / 3)
+        self._draining = threading.Lock()
         self._failure: Exception | None = None
         self._tokens = 0
         self._counted_at = 0.0
 
     def run(self) -> None:
-        consume(self._settings, model_queue(self._worker.model), self._on_ticket)
+        consume(self._settings, model_queue(self._worker.model), self._run_drain)
+        threading.Thread(target=self._look, name="look", daemon=True).start()
         # Left to itself, the collector walks the rows in flight, and every module, many times a second.
         gc.freeze()
         gc.disable()
         try:
             while not self._stopping.is_set():
                 gc.collect()
-                self._tend_idle_engine()
                 with suppress(*UNAVAILABLE):
                     self._beat()
-                    self._drain.keep_leases()
-                self._stopping.wait(min(BEAT_SECONDS, self._settings.lease_seconds / 3))
+                self._stopping.wait(self._beat_seconds)
         finally:
             self._stopping.set()
             with self._draining, suppress(*UNAVAILABLE):  # without the database, the leases just run out
-                self._drain.hand_back()
+                self._drain.hand_back(suspect=not isinstance(self._failure, ModelError | None))
                 workers.leave(self._database, self._worker)
         if self._failure:
             raise self._failure
 
-    def _on_ticket(self) -> None:
+    def _look(self) -> None:
+        """So that work needs no ticket to start, and a broker that is down costs seconds."""
+        while not self._stopping.is_set():
+            self._run_drain()
+            self._stopping.wait(self._beat_seconds)
+
+    def _run_drain(self) -> None:
         with self._draining:
             try:
                 self._drain.run(self._stopping)
-            except Exception as error:  # Celery would log it and go on, with the batch in an unknown state
+            except Exception as error:  # Celery would log it and go on, with the rows in an unknown state
                 self._failure = error
                 self._stopping.set()
 
-    def _tend_idle_engine(self) -> None:
-        """Read its last report, or start it again before the next job has to wait for that."""
-        if self._draining.acquire(blocking=False):
-            try:
-                self._batch.collect(0)
-            finally:
-                self._draining.release()
-
     def _beat(self) -> None:
-        totals, now = self._batch.engine.stats, time.monotonic()
+        totals, now = self._held.engine.stats, time.monotonic()
         tokens = totals.prompt_tokens + totals.generated_tokens
         fresh = max(tokens - self._tokens, 0)  # a new engine counts from 0
         stats = WorkerStats(
             **asdict(totals),
             tokens_per_second=fresh / (now - self._counted_at),
             lease_losses=self._drain.lease_losses,
-            engine_restarts=self._batch.engine_restarts,
+            engine_restarts=self._held.engine_restarts,
         )
         self._tokens, self._counted_at = tokens, now
         if not workers.beat(self._database, self._worker, stats, self._settings.lease_seconds):

@@ -6,6 +6,7 @@ from itertools import groupby
 import pytest
 from batchyard.coordinator.planning import plan_next
 from batchyard.store import files, jobs, plans, tables
+from batchyard.store.sources import NewSource
 from batchyard.store.plans import LeaseLost, Plan
 from support.yard import OWNER, SPEC, indices
 
@@ -13,7 +14,7 @@ from support.yard import OWNER, SPEC, indices
 def submit_file(yard, lines, spec=SPEC, **options):
     content = "\n".join(line if isinstance(line, str) else json.dumps(line) for line in lines).encode()
     file = files.save(yard.database, OWNER, files.NewFile("in.jsonl"), io.BytesIO(content))
-    return yard.submit([], spec, input_file_id=file.id, **options)
+    return yard.submit([], spec, sources=[NewSource("in.jsonl", file.id)], **options)
 
 
 def plan(yard):
@@ -66,7 +67,7 @@ def test_a_plan_is_made_again_after_a_crash_and_the_first_planner_is_fenced_out(
     yard.expire_leases()
     plans.claim(yard.database, 0)
     with pytest.raises(LeaseLost), yard.database.write() as connection:
-        plans.finish(connection, stale, Plan(1, [[0]]))
+        plans.finish(connection, stale, Plan(1))
     yard.expire_leases()
     assert plan(yard).total == 6
     assert indices(*yard.claim(100)) == list(range(6))
@@ -82,7 +83,7 @@ def test_a_job_cancelled_before_its_plan_still_accounts_for_every_row(yard):
 def test_a_dry_run_counts_tokens_and_names_bad_lines_without_queueing_a_row(yard):
     submit_file(yard, [*prompts(["four", "x" * 5000]), "", "{oops", {"prompt": "seven.."}], dry_run=True)
     job = plan(yard)
-    assert (job.status, job.total, job.completed, job.failed, job.input_tokens) == ("completed", 4, 2, 2, 11)
+    assert (job.status, job.total, job.completed, job.failed, job.tallies[0].input_tokens) == ("completed", 4, 2, 2, 11)
     assert [(error.line, error.code) for error in job.errors] == [
         (2, "context_length_exceeded"),
         (4, "invalid_json"),

@@ -8,9 +8,9 @@ import pytest
 from batchyard.formats import parquet_output
 from batchyard.rows.lines import Row
 from batchyard.rows.parsing import parse_row
-from batchyard.rows.results import succeeded
+from batchyard.exports import flat
 from batchyard.rows.spec import JobSpec
-from batchyard.stages.pairs import preference_pairs
+from batchyard.stages.pairs import pair_of
 from support.files import LIMITS, as_csv, as_parquet, chat, table
 
 
@@ -39,10 +39,14 @@ def test_cells_that_a_spreadsheet_would_run_stay_text():
     assert lines[0]["output"] == "'=cmd()"
 
 
-@pytest.mark.parametrize("vector", [[0.5, -2.0], base64.b64encode(struct.pack("<2f", 0.5, -2)).decode()])
-def test_vectors_are_float32_lists(vector):
-    column = as_parquet(table([{"text": "Q"}], {"data": [{"embedding": vector}]}, "embedding"))["embedding"]
-    assert (column.type.value_type, column.to_pylist()) == (pa.float32(), [[0.5, -2.0]])
+@pytest.mark.parametrize("encoding", ["float", "base64"])
+def test_vectors_are_float32_lists(encoding):
+    body, vectors = {"data": [{"embedding": encoding}] * 2}, struct.pack("<4f", 0.5, -2, 3, 0.1)
+    expected = [[0.5, -2.0], list(struct.unpack("<2f", vectors[8:]))]
+    column = as_parquet(table([{"text": "Q"}], body, "embedding", vectors=vectors))["embedding"]
+    assert (column.type.value_type, column.to_pylist()) == (pa.float32(), expected)
+    lines = as_csv(table([{"text": "Q"}], body, "embedding", vectors=vectors))
+    assert [json.loads(line["embedding"]) for line in lines] == expected
 
 
 def test_a_head_with_several_labels_exports_its_logits():
@@ -72,7 +76,7 @@ def test_a_ranking_is_exported_in_the_order_of_its_documents():
     ],
 )
 def test_a_json_column_gets_the_parquet_type_that_changes_no_value(cells, kind, expected, monkeypatch):
-    monkeypatch.setattr(parquet_output, "BATCH_ROWS", 1)
+    monkeypatch.setattr(flat, "BATCH_LINES", 1)
     monkeypatch.setattr(parquet_output, "GROUP_BYTES", 1)
     column = as_parquet(table([{"text": "Q", "x": cell} for cell in cells]))["x"]
     assert (column.type, column.to_pylist()) == (kind, expected or cells)
@@ -164,8 +168,7 @@ def test_a_pair_is_the_best_answer_against_the_worst_in_the_form_of_its_prompt()
         parse_row(Row(index, 1, json.dumps(row).encode()), spec, LIMITS)
         for index, (row, _) in enumerate(cases)
     ]
-    lines = [succeeded("job", row, body).line for row, (_, body) in zip(rows, cases, strict=True)]
-    plain, conversation = map(json.loads, preference_pairs(zip(rows, lines, strict=True)))
+    plain, conversation = filter(None, map(pair_of, rows, [body for _, body in cases]))
     assert plain == {
         "prompt": "Q",
         "chosen": "best",

@@ -18,11 +18,11 @@ from batchyard.formats.errors import FileError
 from batchyard.formats.reading import read_rows
 from batchyard.formats.streams import zstd
 from batchyard.rows.parsing import parse_row
-from batchyard.rows.results import refused, succeeded
+from batchyard.rows.result_lines import line_of
 from batchyard.rows.spec import ENDPOINTS, JobSpec, format_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.files import LIMITS, quick, read, values
+from support.files import LIMITS, quick, read, result_of, values
 
 ROWS = [{"prompt": "one\u2028two\x85three"}, {"prompt": "caf\u00e9", "n": 7}, {"prompt": "\U0001f600"}]
 LINES = [json.dumps(row, ensure_ascii=False).encode() for row in ROWS]
@@ -214,10 +214,8 @@ def test_any_bytes_give_a_file_error_or_one_strict_ascii_result_for_each_row(lin
         return
     for index, row in enumerate(rows):
         parsed = parse_row(row, spec, LIMITS)
-        result = (
-            refused("job", parsed, parsed.error) if parsed.error else succeeded("job", parsed, parsed.body)
-        )
-        assert len(result.line.decode("ascii").splitlines()) == 1
-        line = json.loads(result.line, parse_constant=pytest.fail)
+        text = line_of("job", result_of(row, spec, parsed.body), row)
+        assert len(text.decode("ascii").splitlines()) == 1
+        line = json.loads(text, parse_constant=pytest.fail)
         assert line["index"] == index
         assert not line["columns"] or line["columns"].items() <= json.loads(row.data).items()

@@ -4,6 +4,8 @@ import pytest
 from batchyard.protocol.errors import RequestError
 from batchyard.rows.lines import Row
 from batchyard.rows.parsing import parse_row
+from batchyard.protocol.strict_json import dumps
+from batchyard.rows.result_lines import line_of
 from batchyard.rows.results import refused, succeeded
 from batchyard.rows.spec import ENDPOINTS, JobSpec
 from batchyard.rows.templates import check_template
@@ -139,7 +141,7 @@ def test_a_template_that_cannot_be_meant_is_refused(template):
 )
 def test_a_bad_row_gets_an_error_that_names_its_line_and_its_cause(row, spec, cause):
     parsed = parse(row, line=412, **spec)
-    response = json.loads(refused("job", parsed, parsed.error).line)["response"]
+    response = json.loads(line_of("job", refused(parsed, parsed.error), Row(0, 412, b"{}")))["response"]
     assert response["status_code"] == 400
     assert response["body"]["error"]["message"].startswith("line 412: ")
     assert cause in response["body"]["error"]["message"]
@@ -151,19 +153,20 @@ def test_nesting_up_to_the_limit_and_brackets_in_text_are_fine():
 
 def test_columns_come_back_digit_for_digit():
     data = '{"prompt":"\U0001f600\u2028","price":1.10,"id":1234567890123456789012,"odd":"\\ud800\\u0000"}'
-    line = succeeded("job", parse(data.encode()), {}).line
+    line = line_of("job", succeeded(parse(data.encode()), b"{}"), Row(0, 1, data.encode()))
     assert data.replace("\U0001f600\u2028", "\\ud83d\\ude00\\u2028").encode() in line
 
 
 def test_a_result_never_holds_nan_but_may_hold_the_word():
-    assert b'"NaN"' in succeeded("job", parse({"text": "Hi"}), {"text": "NaN"}).line
+    assert b'"NaN"' in dumps({"text": "NaN"})
     with pytest.raises(ValueError, match="not JSON compliant"):
-        succeeded("job", parse({"text": "Hi"}), {"score": float("nan")})
+        dumps({"score": float("nan")})
 
 
 def test_a_refused_row_keeps_its_id_and_columns():
-    parsed = parse({"custom_id": "a", "question": "Hi"})
-    line = json.loads(refused("job", parsed, parsed.error).line)
+    data = b'{"custom_id": "a", "question": "Hi"}'
+    parsed = parse(data)
+    line = json.loads(line_of("job", refused(parsed, parsed.error), Row(0, 1, data)))
     assert (line["custom_id"], line["columns"]) == ("a", {"custom_id": "a", "question": "Hi"})
 
 

@@ -1,6 +1,6 @@
 from collections import Counter
 
-from batchyard.store import shards
+from batchyard.store import leases as store
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.yard import indices
@@ -49,9 +49,11 @@ def test_one_claim_fills_a_batch_from_many_small_jobs(yard):
 
 def test_a_full_worker_takes_only_what_is_more_urgent_than_its_rows(yard):
     yard.submit(8)
-    assert yard.claim(8, held={0: 8}) == []
+    held = yard.claim(8)
+    yard.submit(8)
+    assert yard.claim(8, held=held) == []
     urgent = yard.submit(20, priority=1)
-    assert [lease.job.id for lease in yard.claim(8, held={0: 8})] == [urgent.id] * 2
+    assert [lease.job.id for lease in yard.claim(8, held=held)] == [urgent.id] * 2
 
 
 ACTIONS = st.tuples(st.integers(1, 10), st.integers(0, 2)) | st.sampled_from(["claim", "answer", "release"])
@@ -64,12 +66,12 @@ def test_no_row_is_leased_twice_or_ahead_of_a_higher_priority(yard, actions):
     for action in actions:
         if isinstance(action, tuple):
             job = yard.submit(action[0], priority=action[1])
-            waiting |= {(job.id, index): job.priority for index in range(job.total)}
+            waiting |= {(job.id, index): job.terms.priority for index in range(job.total)}
         elif action == "claim":
             leases = yard.claim(6)
             assert len(indices(*leases)) >= min(6, len(waiting))
             for lease in leases:
-                assert lease.job.priority == max(waiting.values())
+                assert lease.job.terms.priority == max(waiting.values())
                 for index in indices(lease):
                     del waiting[lease.job.id, index]
             held += leases
@@ -77,8 +79,8 @@ def test_no_row_is_leased_twice_or_ahead_of_a_higher_priority(yard, actions):
             yard.answer(held.pop(0))
         elif held:
             lease = held.pop()
-            shards.release(yard.database, [lease])
-            waiting |= {(lease.job.id, index): lease.job.priority for index in indices(lease)}
+            store.release(yard.database, {lease: 0})
+            waiting |= {(lease.job.id, index): lease.job.terms.priority for index in indices(lease)}
     rest = yard.claim(1000)
     assert sorted((lease.job.id, index) for lease in rest for index in indices(lease)) == sorted(waiting)
     yard.answer(*held, *rest)

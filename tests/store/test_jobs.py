@@ -1,12 +1,13 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from batchyard.store.errors import Conflict, NotFound
 from batchyard.coordinator.planning import plan_next
 from batchyard.protocol.errors import RequestError
-from batchyard.store import jobs, retention, tables
+from batchyard.store import bulk, jobs, retention, tables
 from support.yard import OWNER, Yard, indices
 
-JOB_TABLES = (tables.jobs, tables.rows, tables.results, tables.files, tables.deliveries, tables.shards)
+JOB_TABLES = (tables.jobs, tables.sources, tables.rows, tables.results, tables.files, tables.deliveries, tables.shards)
 
 
 def finished_job(yard, rows=4):
@@ -18,7 +19,7 @@ def finished_job(yard, rows=4):
 def test_any_text_comes_back_as_it_went_in(yard):
     text = "nul \0, half a pair \ud800, \\u0041, é and \U0001f600"
     job = yard.job(yard.submit(1, idempotency_key=text, metadata={text: text}))
-    assert (job.idempotency_key, job.metadata) == (text, {text: text})
+    assert (yard.records(tables.jobs)[0].idempotency_key, job.terms.metadata) == (text, {text: text})
 
 
 def test_requests_that_race_with_one_idempotency_key_make_one_job(yard):
@@ -26,7 +27,7 @@ def test_requests_that_race_with_one_idempotency_key_make_one_job(yard):
         made = list(threads.map(lambda _: yard.submit(2, idempotency_key="k", request_hash="a"), range(8)))
     assert len({job.id for job in made}) == 1
     assert yard.count(tables.rows) == 2
-    with pytest.raises(RequestError, match="different request"):
+    with pytest.raises(Conflict, match="different request"):
         yard.submit(2, idempotency_key="k", request_hash="b")
 
 
@@ -63,21 +64,21 @@ def test_retry_takes_the_failed_and_unfinished_rows_with_their_indices_and_seed(
     plan_next(yard.settings, yard.database)
     leases = yard.claim(10)
     assert indices(*leases) == [1, 4, 5]
-    assert (new.retry_of, new.seed, new.priority) == (old.id, old.seed, 2)
+    assert (new.terms.retry_of, new.seed, new.terms.priority) == (old.id, old.seed, 2)
     yard.answer(*leases)
     with pytest.raises(RequestError, match="no failed or unfinished row"):
         yard.intake.retry(OWNER, new.id)
 
 
 def test_a_deleted_job_is_gone_at_once_and_its_space_is_freed(yard, monkeypatch):
-    monkeypatch.setattr(retention, "PAGE_ROWS", 3)
+    monkeypatch.setattr(bulk, "PAGE_ROWS", 3)
     job = finished_job(yard, 10)
     jobs.delete(yard.database, OWNER, job.id)
-    with pytest.raises(RequestError, match="there is no job"):
+    with pytest.raises(NotFound, match="there is no job"):
         yard.job(job)
     retention.purge(yard.database)
     assert [yard.count(table) for table in JOB_TABLES] == [0] * len(JOB_TABLES)
-    with pytest.raises(RequestError, match="cancel it before"):
+    with pytest.raises(Conflict, match="cancel it before"):
         jobs.delete(yard.database, OWNER, yard.submit(1).id)
 
 

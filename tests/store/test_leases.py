@@ -4,11 +4,12 @@ from contextlib import closing, suppress
 
 import pytest
 from batchyard.protocol.errors import RequestError
-from batchyard.rows.results import Result
+from batchyard.rows.results import unpack
 from batchyard.settings import Settings
-from batchyard.store import jobs, results, rows, shards, tables
+from batchyard.store import jobs, leases, results, rows, tables
+from batchyard.store.errors import Conflict
+from batchyard.store.shares import Room
 from batchyard.store.database import Database
-from batchyard.store.results import Outcome
 from batchyard.store.schema import migrate
 from support.yard import JUDGE, OWNER, WRITER, indices, outcomes
 
@@ -19,9 +20,9 @@ def test_a_leased_shard_goes_to_nobody_else_until_it_expires_or_is_released(yard
     assert yard.claim() == []
     yard.expire_leases()
     [second] = yard.claim()
-    shards.release(yard.database, [first])
+    leases.release(yard.database, {first: 0})
     assert yard.claim() == []
-    shards.release(yard.database, [second])
+    leases.release(yard.database, {second: 0})
     assert indices(*yard.claim()) == [0, 1, 2, 3]
 
 
@@ -30,17 +31,17 @@ def test_a_worker_whose_shard_was_taken_is_fenced_out(yard):
     [stale] = yard.claim()
     yard.expire_leases()
     [fresh] = yard.claim()
-    assert shards.renew(yard.database, [stale], 60) == {stale: True}
+    assert leases.renew(yard.database, [stale], 60) == {stale: True}
     assert yard.answer(stale) == []
     assert [ended.id for ended in yard.answer(fresh)] == [job.id]
-    assert [result.line for result in yard.records(tables.results)] == [fresh.token.encode()] * 4
+    assert [unpack(result.body) for result in yard.records(tables.results)] == [fresh.token.encode()] * 4
 
 
 def test_an_expired_lease_that_nobody_took_still_holds(yard):
     job = yard.submit(4)
     [lease] = yard.claim()
     yard.expire_leases()
-    assert shards.renew(yard.database, [lease], 60) == {}
+    assert leases.renew(yard.database, [lease], 60) == {}
     assert yard.claim() == []
     yard.answer(lease)
     assert yard.job(job).status == "completed"
@@ -50,9 +51,9 @@ def test_a_repeated_commit_counts_once_and_a_new_claim_skips_finished_rows(yard)
     job = yard.submit(4)
     [lease] = yard.claim()
     for _ in range(2):
-        results.commit(yard.database, outcomes(lease, failing={1})[:2])
+        yard.commit(outcomes(lease, failing={1})[:2])
     job = yard.job(job)
-    assert (job.completed, job.failed, job.input_tokens) == (1, 1, 6)
+    assert (job.completed, job.failed, job.tallies[0].input_tokens) == (1, 1, 6)
     yard.expire_leases()
     assert indices(*yard.claim()) == [2, 3]
 
@@ -63,30 +64,10 @@ def test_cancel_keeps_finished_rows_and_fences_the_rest(yard):
     yard.answer(done)
     cancelled = jobs.cancel(yard.database, OWNER, job.id)
     assert (cancelled.status, cancelled.completed) == ("cancelled", 4)
-    assert shards.renew(yard.database, [running], 60) == {running: False}
+    assert leases.renew(yard.database, [running], 60) == {running: False}
     yard.answer(running)
     assert yard.claim() == []
     assert yard.job(job) == cancelled == jobs.cancel(yard.database, OWNER, job.id)
-
-
-def test_candidates_wait_on_the_reward_models_queue_through_a_crash_of_either_stage(yard):
-    job = yard.best_of_n(3)
-    [lease] = yard.claim()
-    first_stage = [
-        Outcome(lease, 0, b"zero"),
-        Outcome(lease, 2, b"two"),
-        Outcome(lease, 1, Result(1, b"", "bad")),
-    ]
-    for _ in range(2):
-        assert results.commit(yard.database, first_stage) == []
-    assert yard.claim() == []
-    yard.claim(worker=JUDGE)
-    yard.expire_leases()
-    [scoring] = yard.claim(8, JUDGE)
-    assert [(row.index, candidates) for row, candidates in scoring.rows] == [(0, b"zero"), (2, b"two")]
-    yard.answer(scoring)
-    job = yard.job(job)
-    assert (job.status, job.completed, job.failed, yard.count(tables.candidates)) == ("completed", 2, 1, 0)
 
 
 @pytest.mark.timeout(120)
@@ -96,13 +77,13 @@ def test_racing_workers_give_each_row_one_result_and_end_each_job_once(yard, fau
     def work(number):
         dice, database = random.Random(fault_seed * 10 + number), Database(yard.settings)
         while yard.count(tables.shards):
-            leases = shards.claim(database, WRITER, {}, 12, dice.choice([0, 0.05]))  # they soon expire
-            ready = [outcome for lease in leases for outcome in outcomes(lease) if dice.random() < 0.8]
+            claimed = leases.claim(database, WRITER, Room(12, 2**30), dice.choice([0, 0.05]))  # they soon expire
+            ready = [outcome for lease in claimed for outcome in outcomes(lease) if dice.random() < 0.8]
             dice.shuffle(ready)
-            results.commit(database, ready)
-            shards.renew(database, leases, 0.01)
+            results.commit(database, ready, 4)
+            leases.renew(database, claimed, 0.01)
             if yard.job(submitted[0]).completed > 20:
-                with suppress(RequestError):  # it may just have completed
+                with suppress(Conflict):  # it may just have completed
                     jobs.cancel(database, OWNER, submitted[0].id)
         database.close()
 
@@ -113,7 +94,7 @@ def test_racing_workers_give_each_row_one_result_and_end_each_job_once(yard, fau
         numbers = sorted(result.seq for result in stored if result.job == job.number)
         assert numbers == list(range(1, job.completed + 1))
         assert job.status == "cancelled" or (job.status, job.completed) == ("completed", job.total)
-        assert job.input_tokens == 3 * job.completed
+        assert job.tallies[0].input_tokens == 3 * job.completed
     assert sorted(delivery.job_id for delivery in yard.records(tables.deliveries)) == [
         job.id for job in submitted
     ]

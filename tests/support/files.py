@@ -6,16 +6,21 @@ import json
 from dataclasses import dataclass
 
 import pyarrow.parquet as pq
+from batchyard.exports.flat import table_of_answers
 from batchyard.formats.csv_output import csv_chunks
 from batchyard.formats.parquet_output import parquet_chunks
 from batchyard.formats.reading import open_file, read_rows
-from batchyard.formats.tables import table_of_results
+from batchyard.formats.surveys import Survey
+from batchyard.formats.tables import EXTRAS
+from batchyard.protocol.strict_json import dumps, load_own
 from batchyard.protocol.warnings import Warnings
 from batchyard.rows.lines import Row
 from batchyard.rows.parsing import parse_row
+from batchyard.rows.result_lines import columns_of
 from batchyard.rows.results import refused, succeeded
 from batchyard.rows.spec import ENDPOINTS, FileOptions, JobSpec, format_of
 from batchyard.settings import Settings
+from batchyard.stages.recipes import RECIPES, extras_of
 from hypothesis import settings
 
 LIMITS = Settings()
@@ -35,6 +40,7 @@ class Opened:
     spec: JobSpec
     rows: list[Row]
     warnings: dict  # code: (count, first line)
+    column_types: str | None
 
     @property
     def values(self):
@@ -46,7 +52,9 @@ class Opened:
 
     def exported(self, body=None):
         """As Parquet."""
-        return io.BytesIO(b"".join(parquet_chunks(_table(self.rows, self.spec, body))))
+        return io.BytesIO(
+            b"".join(parquet_chunks(_table(self.rows, self.spec, body, column_types=self.column_types)))
+        )
 
 
 def opened(data, name="upload", template=None, **options):
@@ -55,7 +63,7 @@ def opened(data, name="upload", template=None, **options):
         rows = list(file.rows)
     spec = file.described_in(JobSpec("generation", "m", "/v1/chat/completions", template=template, **options))
     found = {warning.code: (warning.count, warning.first_line) for warning in warnings}
-    return Opened(JobSpec.load(spec.dump()), rows, found)
+    return Opened(JobSpec.load(spec.dump()), rows, found, file.contents.column_types)
 
 
 def chat(*texts):
@@ -63,18 +71,30 @@ def chat(*texts):
     return {"choices": [choice(text) for text in texts]}
 
 
-def table(rows, body=None, kind="generation", labels=1):
+def table(rows, body=None, kind="generation", labels=1, vectors=None):
     rows = [Row(index, index + 1, json.dumps(row).encode()) for index, row in enumerate(rows)]
-    return _table(rows, JobSpec(kind, "m", ENDPOINTS[kind][0]), body, labels)
+    return _table(rows, JobSpec(kind, "m", ENDPOINTS[kind][0]), body, labels, vectors)
 
 
-def _table(rows, spec, body, labels=1):
-    parsed = [parse_row(row, spec, LIMITS) for row in rows]
-    results = [
-        refused("job", row, row.error) if row.error else succeeded("job", row, body or chat("A"))
-        for row in parsed
-    ]
-    return table_of_results(lambda: [result.line for result in results], spec, labels)
+def result_of(row, spec, body=None, vectors=None):
+    parsed = parse_row(row, spec, LIMITS)
+    return (
+        refused(parsed, parsed.error)
+        if parsed.error
+        else succeeded(parsed, dumps(body or chat("A")), vectors)
+    )
+
+
+def _table(rows, spec, body, labels=1, vectors=None, column_types=None):
+    results = [(result_of(row, spec, body, vectors), row) for row in rows]
+    survey, extras = Survey(), {}
+    for result, row in results:
+        survey.add(load_own(columns_of(result, row)))
+        extras |= {} if result.cause else extras_of(None, result.values())
+    outputs = RECIPES[spec.kind].columns + ("logits",) * (labels > 1) + tuple(filter(extras.get, EXTRAS))
+    return table_of_answers(
+        results, Survey.load(json.loads(json.dumps(survey.dump()))), outputs, column_types
+    )
 
 
 def as_csv(table):

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 import openai
 from batchyard.api.app import create_app
 from batchyard.coordinator.planning import plan_next
-from batchyard.store import models, results, schema, shards
+from batchyard.store import leases, models, results, schema
 from batchyard.store.database import Database
+from batchyard.store.shares import Room
 from batchyard.store.workers import Worker
 from fastapi.testclient import TestClient
 from support.stand_in import StandIn, tokenizer_files
@@ -48,10 +49,9 @@ class LocalApi(TestClient):
         """The job, once the test has played its workers."""
         self.planned(job_id)
         for name, kind in KINDS.items():
-            leases = shards.claim(
-                self.database, Worker(name, name, StandIn(kind).info.fingerprint, 4096), {}, 10_000, 60
-            )
-            results.commit(self.database, work_on(self.settings, leases))
+            worker = Worker(name, name, StandIn(kind).info.fingerprint, 4096)
+            while claimed := leases.claim(self.database, worker, Room(10_000, 2**30), 60):
+                results.commit(self.database, work_on(self.settings, claimed), self.settings.shard_rows)
         return self.planned(job_id)
 
     def ran(self, **request):

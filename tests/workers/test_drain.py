@@ -13,11 +13,12 @@ from batchyard.api.calls import Calls
 from batchyard.engine.model_info import EngineOptions
 from batchyard.processes.tickets import Tickets
 from batchyard.protocol.errors import RequestError
+from batchyard.rows.results import unpack
 from batchyard.settings import Settings
 from batchyard.store import results, tables, workers
 from batchyard.store.workers import WorkerStats
 from batchyard.translation import Translator
-from batchyard.workers.batch import Batch
+from batchyard.workers.held_rows import HeldRows
 from batchyard.workers.drain import Drain
 from batchyard.workers.engine_process import EngineProcess
 from sqlalchemy import event
@@ -37,19 +38,19 @@ def serving(yard, worker=WRITER, stand_in=None, **changes):
     settings, stand_in = yard.settings.model_copy(update=changes), stand_in or StandIn()
     start_engine = partial(EngineProcess, settings, EngineOptions(worker.model), stand_in)
     engine = start_engine()
-    wait_for(lambda: engine.receive(0) or engine.loaded, "the engine")
+    wait_for(lambda: engine.receive(0) or engine.started, "the engine")
     translator = Translator(worker.model, stand_in.info, tokenizer_files(), max_n=8)
-    batch, stopping = Batch(settings, translator, engine, start_engine), threading.Event()
+    batch, stopping = HeldRows(settings, translator, engine, start_engine), threading.Event()
     try:
         yield partial(Drain(settings, yard.database, Tickets(settings), worker, batch).run, stopping), batch
     finally:
         stopping.set()
-        batch.engine.close()
+        batch.close()
 
 
 def bodies(yard, job):
     own = [result for result in yard.records(tables.results) if result.job == job.number]
-    return [json.loads(result.line)["response"]["body"] for result in own]
+    return [json.loads(unpack(result.body)) for result in own]
 
 
 def texts(body):
@@ -82,16 +83,16 @@ def test_bad_rows_and_one_that_hangs_the_engine_fail_alone(yard):
         drain()
     codes = [body.get("error", {}).get("code") for body in bodies(yard, job)]
     assert codes == [None, "invalid_row", "context_length_exceeded", "engine_crashed"]
-    assert batch.engine_restarts == 3  # with its neighbour, then twice alone
+    assert batch.engine_restarts == 3  # twice with its neighbour, then alone
 
 
 def test_a_result_too_large_to_store_fails_alone_and_large_ones_are_committed_apart(yard, monkeypatch):
     monkeypatch.setattr("batchyard.workers.drain.COMMIT_BYTES", 2500)
     commit, sizes = results.commit, []
 
-    def measured(database, outcomes):
+    def measured(database, outcomes, *rest):
         sizes.append(sum(outcome.size for outcome in outcomes))
-        return commit(database, outcomes)
+        return commit(database, outcomes, *rest)
 
     monkeypatch.setattr(results, "commit", measured)
     job = yard.submit([{"body": {"prompt": ["fine"] * count}} for count in (1, 40, *[1] * 10)])
@@ -104,7 +105,7 @@ def test_a_result_too_large_to_store_fails_alone_and_large_ones_are_committed_ap
 
 def test_best_of_n_outlives_its_first_worker_and_picks_what_two_separate_jobs_pick(yard):
     rows, params = [{"prompt": f"question {index}"} for index in range(5)], {"n": 4, "seed": 3}
-    best = yard.submit(rows, replace(SPEC, kind="best_of_n", params=params, reward_model="judge"))
+    best = yard.submit(rows, replace(SPEC, kind="best_of_n", params=params))
     sampled = yard.submit(rows, replace(SPEC, params=params))
     with serving(yard) as (drain, _):
         drain()
@@ -120,7 +121,7 @@ def test_best_of_n_outlives_its_first_worker_and_picks_what_two_separate_jobs_pi
             zip([entry["score"] for entry in scores["data"]], answers, strict=True), reverse=True
         )
         assert [(choice["score"], choice["message"]["content"]) for choice in ranked["choices"]] == expected
-    assert yard.job(best).output_tokens == yard.job(sampled).output_tokens > 0
+    assert yard.job(best).tallies[0].output_tokens == yard.job(sampled).tallies[0].output_tokens > 0
 
 
 def test_results_wait_while_sqlite_has_no_room(yard, caplog):
@@ -140,31 +141,23 @@ def test_results_wait_while_sqlite_has_no_room(yard, caplog):
     assert yard.job(job).completed == len(bodies(yard, job)) == 300
 
 
-def test_a_worker_keeps_its_leases_while_a_row_is_slow_to_tokenize_and_not_while_it_is_stuck(
+def test_a_worker_keeps_its_leases_while_a_row_is_slow_to_tokenize_and_gives_up_if_it_is_stuck(
     yard, monkeypatch
 ):
     yard.submit(1)
-    with serving(yard) as (drain, batch):
-        feed, keep_leases, taken = batch.feed, drain.func.__self__.keep_leases, []
+    let_go, stolen = threading.Event(), []
 
-        def outlast_lease():
-            yard.expire_leases()
-            keep_leases()
-            taken.append(len(yard.claim()))
+    def stuck(_, orders):
+        yard.expire_leases()
+        wait_for(lambda: yard.records(tables.shards)[0].lease_expires_at > 1, "the renewal")
+        stolen.append(yard.claim())
+        let_go.wait()
 
-        def slow_feed():
-            outlast_lease()
-            feed()
-            monkeypatch.setattr(batch, "collect", stuck)
-
-        def stuck(_):
-            outlast_lease()
-            raise TimeoutError
-
-        monkeypatch.setattr(batch, "feed", slow_feed)
-        with pytest.raises(TimeoutError):
-            drain()
-    assert taken == [0, 1]
+    monkeypatch.setattr(Translator, "prepare_all", stuck)
+    with serving(yard, hang_seconds=3) as (drain, _), pytest.raises(TimeoutError, match="held the worker up"):
+        drain()
+    let_go.set()
+    assert stolen == [[]]
 
 
 def call(yard, prompt):

@@ -1,0 +1,85 @@
+"""Opens a source, and gives its rows."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from ..formats.errors import FileError
+from ..formats.reading import OpenFile, open_file
+from ..protocol.warnings import Warnings
+from ..settings import Settings
+from ..store import files, jobs, plans, rows, sources
+from ..store.database import Database
+from ..store.job_records import Job
+from ..store.plans import Claim
+from ..store.rows import Waiting
+from ..store.sources import Source
+
+
+def chunks_of(database: Database, source: Source) -> Iterator[bytes] | None:
+    """The bytes of a source's file. None if its rows came inline."""
+    return files.read_chunks(database, source.file_id) if source.file_id else None
+
+
+class Input:
+    """`claim` comes to know the source's file, and `span` counts the positions seen so far."""
+
+    def __init__(
+        self, settings: Settings, database: Database, claim: Claim, warnings: Warnings, cleanup: ExitStack
+    ) -> None:
+        self.claim = claim
+        self.span = 0
+        self._database = database
+        self._file: OpenFile | None = None
+        if (chunks := chunks_of(database, claim.source)) is not None:
+            options = claim.source.spec_of(claim.job.spec).file_options
+            self._file = file = cleanup.enter_context(open_file(chunks, options, settings, warnings))
+            self.claim = plans.describe(
+                database,
+                claim,
+                file_format=file.file_format,
+                column_types=file.contents.column_types,
+                column_storage=file.contents.column_storage,
+            )
+
+    def rows(self) -> Iterator[Waiting]:
+        """By position. A retry has another job's unanswered rows, and then those that it never read."""
+        source, first = self.claim.source, 0
+        if source.copy_of is None and self._file is None:
+            yield from rows.unanswered(self._database, source, 0, 0)
+        while source.copy_of is not None:
+            job, old = self._copied(source.copy_of)
+            direct = source is self.claim.source
+            yield from rows.unanswered(self._database, old, first, _same_stages(job, self.claim.job) * direct)
+            with self._database.read() as connection:
+                if not direct and jobs.is_deleted(connection, job.number):  # nothing kept its rows meanwhile
+                    raise _gone()
+            if old.whole:
+                return
+            source, self.span = old, (first := max(first, old.stored_until))
+        for row in self._file.rows if self._file else ():
+            self.span = row.index + 1
+            if row.index >= first:
+                yield Waiting(row)
+
+    def _copied(self, number: int) -> tuple[Job, Source]:
+        with self._database.read() as connection:
+            source = sources.by_number(connection, [number]).get(number)
+            if source is None or (job := jobs.by_number(connection, [source.job]).get(source.job)) is None:
+                raise _gone()
+        return job, source
+
+
+def _same_stages(old: Job, new: Job) -> int:
+    """How many stages would do in `new` what they did in `old`, so that their work can be kept."""
+    if (old.spec, old.seed) != (new.spec, new.seed):
+        return 0
+    for place, (before, now) in enumerate(zip(old.stages, new.stages, strict=False)):
+        if before != now or (now.model and old.provenance[now.model] != new.provenance[now.model]):
+            return place
+    return len(new.stages)
+
+
+def _gone() -> FileError:
+    return FileError(
+        "the job that had the rows to retry was deleted; submit the input again", "job_not_found"
+    )

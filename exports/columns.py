@@ -1,0 +1,51 @@
+"""What a job's flat exports hold, which is known before any result is read."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ..formats.surveys import Survey
+from ..formats.tables import EXTRAS
+from ..protocol.strict_json import load_own
+from ..rows.result_lines import columns_of
+from ..stages.recipes import RECIPES
+from ..store import sources
+from .reading import Results
+
+
+@dataclass(frozen=True, slots=True)
+class JobColumns:
+    inputs: Survey
+    column_types: str | None  # a Parquet or Arrow input's schema
+    outputs: tuple[str, ...]
+    views: Mapping[str, Survey]
+
+
+def columns_of_job(results: Results) -> JobColumns:
+    job, inputs = results.job, Survey()
+    of_sources = sources.columns_of(results.database, job.number)
+    if job.output is None:
+        inputs, views = _read_through(results)
+    else:
+        views = defaultdict(Survey, job.output.surveys)
+        for source in of_sources:
+            inputs.extend(source.survey)
+    outputs = RECIPES[job.spec.kind].columns
+    if job.spec.kind == "reward" and job.provenance.get(job.spec.model, {}).get("output_size", 1) > 1:
+        outputs += ("logits",)
+    outputs += tuple(name for name in EXTRAS if name in views["extras"].columns)
+    types = {source.column_types for source in of_sources}
+    return JobColumns(inputs, types.pop() if len(types) == 1 else None, outputs, views)
+
+
+def _read_through(results: Results) -> tuple[Survey, defaultdict[str, Survey]]:
+    """For a job that an earlier version began, and so has no surveys."""
+    inputs, views = Survey(), defaultdict[str, Survey](Survey)
+    for entry in Results(results.database, results.job, results.limits).in_order(with_rows=True):
+        inputs.add(load_own(columns_of(entry.result, entry.row)))
+        if entry.result.cause is None:
+            row, reply = results.parsed(entry), entry.result.values()
+            for name, view in RECIPES[results.job.spec.kind].views.items():
+                if (cells := view(row, reply)) is not None:
+                    views[name].add(cells)
+    return inputs, views

@@ -1,0 +1,60 @@
+"""What each kind of job is made of: its stages, and the views that its results can be exported as."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..formats.tables import EXTRAS
+from ..protocol.errors import RequestError
+from ..protocol.jobs import JobKind
+from ..rows.answers import answers_in
+from ..rows.parsing import ParsedRow
+from ..rows.spec import Stage
+from .pairs import pair_of
+
+View = Callable[
+    [ParsedRow, Any], Mapping[str, Any] | None
+]  # a row's cells, given its reply; None for no line
+
+
+def extras_of(row: ParsedRow, reply: Any) -> dict[str, bool]:
+    """Which of a flat export's optional columns the reply fills."""
+    return {name: True for answer in answers_in(reply) for name in EXTRAS if answer.get(name) is not None}
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    stages: Sequence[
+        Stage
+    ]  # without their models. The first gets the job's, and others those of their `param`
+    columns: tuple[str, ...]  # that every flat export has
+    required: Mapping[str, str] = field(default_factory=dict)  # params, each with how to ask for it
+    views: Mapping[str, View] = field(default_factory=lambda: {"extras": extras_of})
+
+
+RECIPES: Mapping[JobKind, Recipe] = {
+    "generation": Recipe([Stage("request", kind="generation")], ("output", "finish_reason")),
+    "embedding": Recipe([Stage("request", kind="embedding")], ("embedding",)),
+    "reward": Recipe([Stage("request", kind="reward")], ("score",)),
+    "best_of_n": Recipe(
+        [
+            Stage("request", kind="generation"),
+            Stage("score_choices", kind="reward", param="reward_model"),
+            Stage("rank_choices"),
+        ],
+        ("output", "finish_reason", "score"),
+        {"reward_model": "the name of a `reward_model`", "n": "`n`, the number of answers to sample,"},
+        {"extras": extras_of, "pairs": pair_of},
+    ),
+}
+
+
+def stages_for(kind: JobKind, model: str, params: Mapping[str, Any]) -> list[Stage]:
+    recipe = RECIPES[kind]
+    names = {stage.param for stage in recipe.stages}
+    for name, wanted in recipe.required.items():
+        if name not in params or (name in names and not (isinstance(params[name], str) and params[name])):
+            raise RequestError(f"{kind} needs {wanted} in `params`", param=f"params.{name}")
+    first, *later = recipe.stages
+    named = (replace(stage, model=params[stage.param]) if stage.param else stage for stage in later)
+    return [replace(first, model=model), *named]

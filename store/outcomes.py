@@ -1,0 +1,54 @@
+"""What a worker made of one row at one stage."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..protocol.warnings import Remark
+from ..rows.results import RowResult
+from .job_records import Tally
+from .leases import Lease
+
+
+@dataclass(slots=True)
+class Advance:
+    """The row joins a queue: a later stage's, or its own again if it needs a worker that holds more."""
+
+    stage: int
+    records: bytes | None  # None leaves them as they are
+    sequences: int
+    length: int = 0  # the tokens that its next worker must hold
+
+
+@dataclass(slots=True)
+class Finished:
+    result: RowResult
+    line_bytes: int | None  # None if it has vectors
+    views: Mapping[str, Mapping[str, Any]]  # its cells in each view of the job, for their surveys
+
+
+@dataclass(slots=True)
+class Failed:
+    result: RowResult
+    line_bytes: int
+    stage: int
+
+
+@dataclass(slots=True)  # these are made for every row, and freezing would triple the cost of that
+class Outcome:
+    lease: Lease
+    index: int
+    fate: Advance | Finished | Failed
+    row_bytes: int = 0  # of the input
+    usage: Tally = Tally()  # noqa: RUF009
+    line: int = 0  # the row's place in its file, for the remarks
+    remarks: Sequence[Remark] = ()
+
+    @property
+    def position(self) -> int:
+        return self.index - (self.lease.source.start or 0)
+
+    @property
+    def size(self) -> int:
+        """What it takes to store."""
+        return len(self.fate.records or b"") if isinstance(self.fate, Advance) else self.fate.result.size

@@ -1,0 +1,123 @@
+"""Where a job's rows come from: files, inline rows, or another job's unanswered ones."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import asdict, dataclass, fields, replace
+from typing import Any, Self
+
+from sqlalchemy import Connection, Row, exists, insert, select
+
+from ..formats.surveys import Survey
+from ..rows.spec import FileFormat, JobSpec
+from ..rows.values import Storage
+from .database import Database
+from .tables import sources
+
+
+@dataclass(frozen=True, slots=True)
+class NewSource:
+    name: str | None = None
+    file_id: str | None = None
+    file_format: FileFormat = "jsonl"
+    copy_of: int | None = None
+    span: int | None = None
+    column_storage: dict[str, Storage] | None = None
+    column_types: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Source:
+    """One record of `tables.sources`, which explains the fields, without its two long ones."""
+
+    number: int
+    job: int
+    place: int
+    name: str | None
+    file_id: str | None
+    copy_of: int | None
+    file_format: FileFormat
+    column_storage: dict[str, Storage] | None
+    start: int | None
+    span: int | None
+    rows: int
+    stored_until: int
+    queued_until: int
+    pending: bool
+    attempts: int
+    lease_token: str | None
+
+    @property
+    def whole(self) -> bool:
+        """All its rows are stored."""
+        return self.span is not None and self.stored_until >= self.span
+
+    def spec_of(self, spec: JobSpec) -> JobSpec:
+        """The job's spec as it applies to these rows."""
+        if (spec.file_format, spec.column_storage) == (self.file_format, self.column_storage):
+            return spec
+        return replace(spec, file_format=self.file_format, column_storage=self.column_storage)
+
+    @classmethod
+    def of(cls, record: Row[Any]) -> Self:
+        return cls(**record._mapping)
+
+
+@dataclass(frozen=True, slots=True)
+class Columns:
+    """What an export needs to know of a source."""
+
+    name: str | None
+    survey: Survey
+    column_types: str | None
+
+
+COLUMNS = [sources.c[each.name] for each in fields(Source)]
+
+
+def add(connection: Connection, job: int, new: Sequence[NewSource]) -> list[Source]:
+    values = []
+    start: int | None = 0
+    for place, source in enumerate(new):
+        name = source.name if len(new) > 1 else None
+        values.append(asdict(source) | {"job": job, "place": place, "name": name, "start": start})
+        start = None if start is None or source.span is None else start + source.span
+    added = connection.execute(insert(sources).values(pending=True).returning(*COLUMNS), values)
+    return sorted(map(Source.of, added), key=lambda source: source.place)
+
+
+def of_job(connection: Connection, job: int) -> list[Source]:
+    query = select(*COLUMNS).where(sources.c.job == job).order_by(sources.c.place)
+    return [*map(Source.of, connection.execute(query))]
+
+
+def by_number(connection: Connection, numbers: Collection[int]) -> dict[int, Source]:
+    query = select(*COLUMNS).where(sources.c.number.in_(numbers))
+    return {record.number: Source.of(record) for record in connection.execute(query)}
+
+
+def columns_of(database: Database, job: int) -> list[Columns]:
+    """Of the sources whose rows have indices."""
+    query = select(*sources.c["name", "survey", "column_types"]).order_by(sources.c.place)
+    with database.read() as connection:
+        found = connection.execute(query.where(sources.c.job == job, sources.c.start.is_not(None)))
+        return [Columns(name, Survey.load(survey), types) for name, survey, types in found]
+
+
+def for_retry(connection: Connection, job: int) -> list[NewSource]:
+    query = select(*COLUMNS, sources.c.column_types).where(sources.c.job == job).order_by(sources.c.place)
+    return [
+        NewSource(
+            old.name,
+            None if Source(*list(old)[:-1]).whole else old.file_id,
+            old.file_format,
+            old.number,
+            old.span,
+            old.column_storage,
+            old.column_types,
+        )
+        for old in connection.execute(query)
+    ]
+
+
+def awaiting(*conditions: Any) -> Any:
+    """Whether a source that has yet to be planned meets these conditions."""
+    return exists().where(sources.c.pending, *conditions)
