@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..processes.tickets import Tickets, model_queue
 from ..settings import Settings
-from ..store import deliveries, files, plans, retention, shards
+from ..store import deliveries, files, plans, retention, shards, space
 from ..store.database import Database
 from . import webhooks
 from .planning import plan_next
@@ -48,6 +48,7 @@ def _tidy(context: Context) -> None:
     retention.retire(context.database, retention_seconds)
     retention.purge(context.database)
     files.sweep(context.database, retention_seconds)
+    space.give_back(context.database)
 
 
 TASKS = {

@@ -9,6 +9,7 @@ from alembic.runtime.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection
 
+from . import space
 from .database import Database
 
 MIGRATIONS = Path(__file__).parent.parent / "migrations"
@@ -33,6 +34,7 @@ def migrate(database: Database) -> None:
             if not _is_current(connection):
                 command.upgrade(alembic_config(connection), "head")
             done = True
+    space.make_shrinkable(database)
 
 
 def check(database: Database) -> None:

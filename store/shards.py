@@ -105,7 +105,9 @@ def append(
         shards.c.lease_token.is_(None),
     )
     found = connection.execute(untouched.with_for_update(skip_locked=True)).first()
-    cuts = cut(pieces, most_sequences, Cut(stage, found.positions, found.sequences, found.bytes) if found else None)
+    cuts = cut(
+        pieces, most_sequences, Cut(stage, found.positions, found.sequences, found.bytes) if found else None
+    )
     if found:
         connection.execute(BY_ID, next(cuts).values() | {"shard": found.id})
     add(connection, job, source, cuts, length=length)

@@ -111,8 +111,10 @@ def migrate(**given: Any) -> None:
     batchyard migrate --database-url postgresql://db/yard
     """
     from ...client.embedded.parts import open_database
+    from ...store import space
 
-    with open_database(read_settings(**given), migrate=True):
+    with open_database(read_settings(**given), migrate=True) as database:
+        space.make_shrinkable(database, max_bytes=float("inf"))
         say("The database is up to date.")
 
 

@@ -6,8 +6,8 @@ from itertools import groupby
 import pytest
 from batchyard.coordinator.planning import plan_next
 from batchyard.store import files, jobs, plans, tables
-from batchyard.store.sources import NewSource
 from batchyard.store.plans import LeaseLost, Plan
+from batchyard.store.sources import NewSource
 from support.yard import OWNER, SPEC, indices
 
 
@@ -83,7 +83,13 @@ def test_a_job_cancelled_before_its_plan_still_accounts_for_every_row(yard):
 def test_a_dry_run_counts_tokens_and_names_bad_lines_without_queueing_a_row(yard):
     submit_file(yard, [*prompts(["four", "x" * 5000]), "", "{oops", {"prompt": "seven.."}], dry_run=True)
     job = plan(yard)
-    assert (job.status, job.total, job.completed, job.failed, job.tallies[0].input_tokens) == ("completed", 4, 2, 2, 11)
+    assert (job.status, job.total, job.completed, job.failed, job.tallies[0].input_tokens) == (
+        "completed",
+        4,
+        2,
+        2,
+        11,
+    )
     assert [(error.line, error.code) for error in job.errors] == [
         (2, "context_length_exceeded"),
         (4, "invalid_json"),

@@ -1,14 +1,13 @@
-import base64
 import json
 import math
 import struct
 
 import pyarrow as pa
 import pytest
+from batchyard.exports import flat
 from batchyard.formats import parquet_output
 from batchyard.rows.lines import Row
 from batchyard.rows.parsing import parse_row
-from batchyard.exports import flat
 from batchyard.rows.spec import JobSpec
 from batchyard.stages.pairs import pair_of
 from support.files import LIMITS, as_csv, as_parquet, chat, table

@@ -2,9 +2,9 @@ import json
 
 import pytest
 from batchyard.protocol.errors import RequestError
+from batchyard.protocol.strict_json import dumps
 from batchyard.rows.lines import Row
 from batchyard.rows.parsing import parse_row
-from batchyard.protocol.strict_json import dumps
 from batchyard.rows.result_lines import line_of
 from batchyard.rows.results import refused, succeeded
 from batchyard.rows.spec import ENDPOINTS, JobSpec

@@ -1,13 +1,21 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from batchyard.store.errors import Conflict, NotFound
 from batchyard.coordinator.planning import plan_next
 from batchyard.protocol.errors import RequestError
 from batchyard.store import bulk, jobs, retention, tables
+from batchyard.store.errors import Conflict, NotFound
 from support.yard import OWNER, Yard, indices
 
-JOB_TABLES = (tables.jobs, tables.sources, tables.rows, tables.results, tables.files, tables.deliveries, tables.shards)
+JOB_TABLES = (
+    tables.jobs,
+    tables.sources,
+    tables.rows,
+    tables.results,
+    tables.files,
+    tables.deliveries,
+    tables.shards,
+)
 
 
 def finished_job(yard, rows=4):

@@ -3,15 +3,14 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
 import pytest
-from batchyard.protocol.errors import RequestError
 from batchyard.rows.results import unpack
 from batchyard.settings import Settings
 from batchyard.store import jobs, leases, results, rows, tables
-from batchyard.store.errors import Conflict
-from batchyard.store.shares import Room
 from batchyard.store.database import Database
+from batchyard.store.errors import Conflict
 from batchyard.store.schema import migrate
-from support.yard import JUDGE, OWNER, WRITER, indices, outcomes
+from batchyard.store.shares import Room
+from support.yard import OWNER, WRITER, indices, outcomes
 
 
 def test_a_leased_shard_goes_to_nobody_else_until_it_expires_or_is_released(yard):
@@ -77,7 +76,9 @@ def test_racing_workers_give_each_row_one_result_and_end_each_job_once(yard, fau
     def work(number):
         dice, database = random.Random(fault_seed * 10 + number), Database(yard.settings)
         while yard.count(tables.shards):
-            claimed = leases.claim(database, WRITER, Room(12, 2**30), dice.choice([0, 0.05]))  # they soon expire
+            claimed = leases.claim(
+                database, WRITER, Room(12, 2**30), dice.choice([0, 0.05])
+            )  # they soon expire
             ready = [outcome for lease in claimed for outcome in outcomes(lease) if dice.random() < 0.8]
             dice.shuffle(ready)
             results.commit(database, ready, 4)

@@ -18,9 +18,9 @@ from batchyard.settings import Settings
 from batchyard.store import results, tables, workers
 from batchyard.store.workers import WorkerStats
 from batchyard.translation import Translator
-from batchyard.workers.held_rows import HeldRows
 from batchyard.workers.drain import Drain
 from batchyard.workers.engine_process import EngineProcess
+from batchyard.workers.held_rows import HeldRows
 from sqlalchemy import event
 from support.servers import wait_for
 from support.stand_in import StandIn, tokenizer_files
