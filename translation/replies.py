@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..engine.requests import Choice, Sampling
-from ..engine.sampling.stops import names_a_mark
+from ..engine.scheduling.stops import names_a_mark
 from ..protocol.bodies.messages import Function
 from . import answers, schemas
 from .reply_formats import ReplyFormat, Start

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..engine.sampling.stops import NEVER
+from ..engine.scheduling.stops import NEVER
 from . import response_templates
 from .families import COMMON_THINKING, HARMONY, HARMONY_ANSWER_HEADERS, CallStyle, Thinking, family_of
 from .response_templates import CALL_MARKS, CALL_SPANS, HARMONY_FIELDS, HARMONY_MARKS, kind_of, literal

@@ -13,10 +13,10 @@ from ..kernels.transfers import Download, upload
 from ..model_info import ModelInfo
 from ..requests import Failed, Logprobs, Sampling
 from ..scheduling.sequences import Pending, Sequence
+from ..scheduling.stops import StopTexts
 from . import logprobs
 from .grammar import Grammars
 from .rules import Rules
-from .stops import StopTexts
 
 _Rows = list[tuple[Sequence, Sampling]]
 

@@ -1,6 +1,6 @@
 import pytest
 from batchyard.engine.requests import Sampling
-from batchyard.engine.sampling.stops import StopTexts
+from batchyard.engine.scheduling.stops import StopTexts
 from support.models import tiny_model
 from transformers import AutoTokenizer
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import jsonschema
 import pytest
 from batchyard.engine.requests import Choice, Generated
-from batchyard.engine.sampling.stops import StopTexts
+from batchyard.engine.scheduling.stops import StopTexts
 from batchyard.protocol.errors import RequestError
 from support.reply_families import ARGUMENTS, FAMILIES, TIDE
 from support.translating import HELLO, Desk
