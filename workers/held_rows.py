@@ -18,7 +18,7 @@ from ..settings import MIB, Settings
 from ..store.job_records import CALL_TIER
 from ..store.leases import Lease, Leased
 from ..store.outcomes import Outcome
-from ..store.shares import ALONE, SUSPECT, Shard
+from ..store.shares import ALONE, SPLIT, SUSPECT, Shard
 from ..translation import Translator
 from . import result_sizes
 from .engine_process import EngineLost, EngineProcess
@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 GROUP_ROWS = 128  # that are tokenized together
 GROUP_BYTES = MIB // 2
+FEW_ROWS = 8  # so few that trying each costs less than loading the model once more
 RESULT_LIMITS = 4  # the rows in the engine may be expected to make this many results of the largest size
 
 
@@ -250,7 +251,7 @@ class HeldRows:
                 message = f"the engine {lost} on this row, again and again, and with no other row running"
                 self._settle([refuse(rows[0], RequestError(message, status_code=500, code="engine_crashed"))])
                 return
-            least = ALONE if len(rows) == 1 else SUSPECT
+            least = ALONE if len(rows) == 1 else SPLIT if len(rows) <= FEW_ROWS else SUSPECT
             self._crashed |= {
                 work.lease: min(max(work.lease.shard.attempts + 1, least), ALONE) for work in rows
             }
