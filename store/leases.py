@@ -1,7 +1,7 @@
 """Workers' leases on shards."""
 
 import secrets
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -70,22 +70,26 @@ def claim(database: Database, worker: Worker, room: Room, lease_seconds: float) 
         "attempts": room.most_attempts,
     }
 
-    def choose(connection: Connection, counts: Mapping[str, int], *, lock: bool = False) -> list[Shard]:
-        query, queues = _NEXT_LOCKED if lock else _NEXT, {}
-        for owner, most in counts.items():
-            found = connection.execute(query, which | {"owner": owner, "most": most}).all()
-            queues[owner] = [*map(Shard._make, found)]
-        return shares.choose(room, queues)
+    def queues(
+        connection: Connection, counts: Mapping[str, int], query: Any = _NEXT
+    ) -> dict[str, list[Shard]]:
+        found = (
+            (owner, connection.execute(query, which | {"owner": owner, "most": most}))
+            for owner, most in counts.items()
+        )
+        return {owner: [*map(Shard._make, records.all())] for owner, records in found}
 
     with database.read() as connection:  # most looks find nothing, and need no write lock
         owners = connection.scalars(_OWNERS, {"model": worker.model}).all()
-        if not choose(connection, dict.fromkeys(owners, 1)):
+        if not shares.choose(room, queues(connection, dict.fromkeys(owners, 1))):
             return []
-        wanted = choose(connection, dict.fromkeys(owners, _MAX_CLAIM_SHARDS))
+        seen = queues(connection, dict.fromkeys(owners, _MAX_CLAIM_SHARDS))
+    # Lock each queue as far as it is wanted. What another worker takes meanwhile gives way to what follows.
+    wanted = {shard.owner: seen[shard.owner].index(shard) + 1 for shard in shares.choose(room, seen)}
     token = secrets.token_hex(8)
     lease = update(shards).values(lease_token=token, lease_expires_at=NOW + lease_seconds, attempts=_COUNTED)
     with database.write() as connection:
-        chosen = choose(connection, Counter(shard.owner for shard in wanted), lock=True)
+        chosen = shares.choose(room, queues(connection, wanted, _NEXT_LOCKED))
         taken = lease.where(shards.c.id.in_([shard.id for shard in chosen]))
         found = connection.execute(taken.returning(shards.c.id, shards.c.positions))
         positions = {shard.id: shard.positions for shard in found}

@@ -16,7 +16,7 @@ from .children import Child
 POLL_SECONDS = 0.05
 STOP_SECONDS = 10  # a worker hands its shards back within this time
 SETTLED_SECONDS = 60  # a child that lived this long was not crashing on start
-MAX_EARLY_EXITS = 5
+MAX_EARLY_EXITS = 8  # a row that kills its worker is failed after five
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,16 +1,14 @@
 import hashlib
 import io
+import json
 import random
 
 import openai
 import pytest
-from batchyard.protocol.errors import RequestError
-from batchyard.store import files, jobs, outputs, results, shards, tables
-from batchyard.store.workers import Worker
+from batchyard.store import bulk, files, jobs, outputs, tables
+from batchyard.store.errors import NotFound
 from sqlalchemy import func, select, update
 from support.local_api import envelope, jsonl, local_api, refusal
-from support.stand_in import StandIn
-from support.yard import outcomes
 
 CONTENT = random.Random(0).randbytes(2 * files.CHUNK_BYTES + 5)
 
@@ -21,12 +19,9 @@ def stored_chunks(api):
 
 
 def finished_job(api, rows, failing=()):
-    job_id = api.submit(inputs=[{"text": "Hello"}] * rows).json()["id"]
-    for lease in shards.claim(
-        api.database, Worker("w", "chat", StandIn().info.fingerprint, 4096), {}, rows, 60
-    ):
-        results.commit(api.database, outcomes(lease, failing))
-    return jobs.get(api.database, "default", job_id)
+    inputs = [{"other" if index in failing else "text": "H\u00e9llo"} for index in range(rows)]
+    content = "\n".join(json.dumps(row, ensure_ascii=False) for row in inputs).encode()
+    return jobs.get(api.database, "default", api.ran(input_file_id=api.upload(content))["id"])
 
 
 @pytest.mark.parametrize(("setting", "line_counts"), [(False, [2, 1]), (True, [3, None])])
@@ -49,12 +44,13 @@ def test_a_completed_jobs_files_have_their_sizes_before_anyone_reads_them(embedd
             assert size == len(api.get(f"/v1/files/{view}/content").content)
 
 
-def test_the_download_of_a_job_that_is_deleted_meanwhile_does_not_end_as_if_whole(api):
+def test_the_download_of_a_job_that_is_deleted_meanwhile_does_not_end_as_if_whole(api, monkeypatch):
+    monkeypatch.setattr(bulk, "PAGE_ROWS", 16)
     job = finished_job(api, 40)
     pages = outputs.in_input_order(api.database, job, set(outputs.Fate))
-    assert 0 < len(next(pages)) < 40
+    assert next(pages).result.index == 0
     api.delete(f"/v1/jobs/{job.id}").raise_for_status()
-    with pytest.raises(RequestError, match="no job"):
+    with pytest.raises(NotFound, match="no job"):
         list(pages)
 
 

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
-from batchyard.formats import parquet_output
+from batchyard.exports import flat
 from batchyard.formats.errors import FileError
 from batchyard.formats.parquet_input import check_footer
 from batchyard.protocol.errors import RequestError
@@ -192,7 +192,7 @@ def test_a_result_shows_the_stored_values_with_text_for_what_json_lacks():
         "raw": [b"hi"],
     }
     columns |= {"meta": pa.array([{"a": 1}], pa.struct({"a": pa.int8(), "b": pa.int8()}))}
-    assert json.loads(opened(parquet(columns)).parsed[0].columns) == {
+    assert opened(parquet(columns)).values[0] == {
         "day": "2024-02-01",
         "price": "1.10",
         "x": "NaN",
@@ -290,7 +290,7 @@ INDICES = [
 @pytest.mark.parametrize("answers", [1, 2])
 @pytest.mark.parametrize("index", INDICES, ids=["plain", "range", "numbers", "called index", "levels"])
 def test_pandas_reads_back_its_frame_with_its_index(index, answers, monkeypatch):
-    monkeypatch.setattr(parquet_output, "BATCH_ROWS", 1)
+    monkeypatch.setattr(flat, "BATCH_LINES", 1)
     frame = FRAME.set_axis(index)
     exported = pd.read_parquet(opened(frame.to_parquet()).exported(chat(*"AB"[:answers])))
     expected = frame.rename(columns={"error": "input.error"}).take(sorted([0, 1, 2] * answers))
@@ -356,8 +356,8 @@ def test_datasets_reads_back_its_features(form, tmp_path):
 def test_a_job_that_kept_only_its_schema_still_exports():
     table = pa.table({"text": pa.array(["Q"]).dictionary_encode(), "messages": pa.array(["[]"], pa.json_())})
     file = opened(parquet(table))
-    column_types = base64.b64encode(table.schema.serialize()).decode()
-    file.spec = replace(file.spec, column_types=column_types, column_storage=None)
+    file.column_types = base64.b64encode(table.schema.serialize()).decode()
+    file.spec = replace(file.spec, column_storage=None)
     assert pq.read_table(file.exported(), columns=table.column_names) == table
 
 

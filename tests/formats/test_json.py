@@ -34,7 +34,9 @@ PRETTY = json.dumps(ROWS, indent=2).encode()
 def test_json_in_any_layout_gives_the_rows_of_its_jsonl(data):
     file = opened(data, "rows.json")
     assert (file.values, file.warnings) == (ROWS, {})
-    assert not any(b"\n" in row.columns or row.error for row in file.parsed)
+    assert not any(
+        b"\n" in row.data or parsed.error for row, parsed in zip(file.rows, file.parsed, strict=True)
+    )
 
 
 def test_a_row_keeps_its_spelling_and_has_its_line_or_else_its_place():

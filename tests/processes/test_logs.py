@@ -45,7 +45,7 @@ def test_a_line_has_exactly_the_documented_shape(capsys, monkeypatch, log_format
 
 
 def test_errors_are_described_without_the_rows_that_caused_them(database):
-    row = {"job": 1, "index": 0, "line": 1, "data": b"a private prompt"}
+    row = {"source": 1, "position": 0, "line": 1, "data": b"a private prompt"}
     with pytest.raises(Exception, match=r"(?i)unique") as raised, database.write() as connection:
         connection.execute(tables.rows.insert(), [row, row])
     assert "private" not in str(raised.value) + logs.reason(raised.value)

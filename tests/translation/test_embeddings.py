@@ -28,7 +28,7 @@ def embed(folder, texts=TEXTS, options=None, **fields):
     translator = Translator("tiny", engine.info, engine.tokenizer_files(), max_n=1)
     prepared = translator.prepare("/v1/embeddings", {"input": texts, **fields}, 0, "")
     reply = translator.reply(prepared, engine.run(prepared.requests))
-    return np.array([item["embedding"] for item in reply.body["data"]])
+    return np.frombuffer(reply.vectors, "<f4").reshape(len(reply.body["data"]), -1)
 
 
 def assert_encodes(folder, options=None, method="encode", texts=TEXTS, **fields):

@@ -87,7 +87,7 @@ def test_bad_rows_and_one_that_hangs_the_engine_fail_alone(yard):
 
 
 def test_a_result_too_large_to_store_fails_alone_and_large_ones_are_committed_apart(yard, monkeypatch):
-    monkeypatch.setattr("batchyard.workers.drain.COMMIT_BYTES", 2500)
+    monkeypatch.setattr("batchyard.workers.drain.COMMIT_BYTES", 500)
     commit, sizes = results.commit, []
 
     def measured(database, outcomes, *rest):
@@ -100,7 +100,7 @@ def test_a_result_too_large_to_store_fails_alone_and_large_ones_are_committed_ap
         drain()
     assert (yard.job(job).completed, yard.job(job).failed) == (11, 1)
     assert "BATCHYARD_MAX_RESULT_BYTES" in bodies(yard, job)[1]["error"]["message"]
-    assert max(sizes) <= 2500 < sum(sizes)
+    assert max(sizes) <= 500 < sum(sizes)
 
 
 def test_best_of_n_outlives_its_first_worker_and_picks_what_two_separate_jobs_pick(yard):

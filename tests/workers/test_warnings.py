@@ -8,9 +8,10 @@ from dataclasses import replace
 import pytest
 from batchyard.coordinator import planning
 from batchyard.protocol.warnings import Remark, Warnings
-from batchyard.store import files, jobs, plans, results
+from batchyard.store import files, jobs, plans
+from batchyard.store.sources import NewSource
 from sqlalchemy.exc import OperationalError
-from support.yard import JUDGE, OWNER, SPEC
+from support.yard import OWNER, SPEC
 
 CHAT = replace(SPEC, endpoint="/v1/chat/completions")
 REWARD = replace(SPEC, kind="reward", model="judge", endpoint="/v1/rewards")
@@ -26,7 +27,7 @@ def told(job):
 def submit_file(yard, content, spec, **options):
     fields = files.NewFile("in.jsonl")
     file = files.save(yard.database, OWNER, fields, io.BytesIO(content.encode()))
-    return yard.submit([], spec, input_file_id=file.id, **options)
+    return yard.submit([], spec, sources=[NewSource("in.jsonl", file.id)], **options)
 
 
 def test_the_sum_is_the_same_in_any_order_and_through_any_number_of_stores():
@@ -50,12 +51,12 @@ def test_the_sum_is_the_same_in_any_order_and_through_any_number_of_stores():
 def test_a_row_counts_once_through_a_lost_lease_and_a_repeated_commit(yard):
     job = yard.submit([{"body": {"prompt": "Hi", "max_tokens": length}} for length in (16, 2, 16, 2, 2, 16)])
     stale = yard.work(*yard.claim(8))
-    results.commit(yard.database, stale[4:5])
+    yard.commit(stale[4:5])
     assert told(yard.job(job)) == [("answer_cut", 1, 5)]
     yard.expire_leases()
     fresh = yard.work(*yard.claim(8))
     for outcomes in (stale, fresh[:2], fresh[:2], fresh, stale):
-        results.commit(yard.database, outcomes)
+        yard.commit(outcomes)
     assert (yard.job(job).status, told(yard.job(job))) == ("completed", [("answer_cut", 3, 2)])
 
 
@@ -75,7 +76,7 @@ def test_a_plan_that_is_made_again_counts_afresh(yard, monkeypatch):
 
 def test_a_retry_counts_its_own_rows_and_leaves_the_first_job_as_it_was(yard):
     job = yard.submit([{"q": ""}] * 6, replace(SPEC, template="Q: {q}", params={"max_tokens": 2}))
-    results.commit(yard.database, yard.work(*yard.claim(4)))
+    yard.commit(yard.work(*yard.claim(4)))
     first = jobs.cancel(yard.database, OWNER, job.id)
     retried = yard.run(yard.intake.retry(OWNER, job.id))
     assert told(first) == told(yard.job(job)) == [("answer_cut", 4, 1), ("blank_cell", 6, 1)]
@@ -142,7 +143,7 @@ def test_a_dry_run_tells_what_the_job_would_before_it_has_answers(yard):
 def test_best_of_n_tells_of_ties_and_counts_a_row_once_over_its_two_stages(yard):
     # Cut from the right, the reward model sees only the long prompt, so its scores are equal.
     params = {"n": 2, "truncate": "right", "max_tokens": 2}
-    spec = replace(CHAT, kind="best_of_n", params=params | {"seed": 1}, reward_model=JUDGE.model)
+    spec = replace(CHAT, kind="best_of_n", params=params | {"seed": 1})
     job = yard.run(yard.submit([{"prompt": "Hi"}, {"prompt": LONG}], spec))
     assert told(job) == [
         ("answer_cut", 2, 1),
