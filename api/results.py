@@ -5,9 +5,10 @@ from typing import Annotated, Literal
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
 
-from ..exports.downloads import ExportFormat, export_chunks
+from ..exports.downloads import export_chunks
 from ..exports.reading import Results
 from ..protocol.errors import RequestError
+from ..protocol.exports import ExportQuery
 from ..protocol.jobs import ResultPage
 from ..protocol.strict_json import dumps
 from ..rows.result_lines import index_in, line_of, result_id
@@ -67,12 +68,12 @@ def export_results(
     job: OwnJob,
     database: Db,
     settings: Config,
-    format: ExportFormat = "jsonl",
-    pairs: Annotated[bool, Query(description="A best-of-n job as `prompt`, `chosen`, `rejected`.")] = False,
+    query: Annotated[ExportQuery, Query()],
 ) -> StreamingResponse:
     """In input order. Of a running job, the rows that are finished so far."""
-    chunks = export_chunks(Results(database, job, settings), format, "pairs" if pairs else None)
-    disposition = f'attachment; filename="{job.id}{"_pairs" if pairs else ""}.{format}"'
+    format = query.format or "jsonl"
+    chunks = export_chunks(Results(database, job, settings), format, query)
+    disposition = f'attachment; filename="{job.id}{"_pairs" if query.pairs else ""}.{format}"'
     return StreamingResponse(
         chunks, media_type=MEDIA_TYPES[format], headers={"Content-Disposition": disposition}
     )

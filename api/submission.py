@@ -12,12 +12,13 @@ from ..formats.reading import read_rows
 from ..protocol import strict_json
 from ..protocol.bodies import ENDPOINT_KINDS, Endpoint, check_params
 from ..protocol.errors import RequestError
+from ..protocol.exports import OutputOptions
 from ..protocol.jobs import FILE_OPTIONS, BatchRequest, JobKind, JobRequest, Submission, window_seconds
 from ..protocol.limits import past_limit
 from ..rows.spec import ENDPOINTS, JobSpec, Stage, format_of
 from ..rows.templates import check_template
 from ..rows.values import read_object
-from ..stages.recipes import stages_for
+from ..stages.recipes import check_output, stages_for
 from ..store import files, jobs, models
 from ..store.job_records import Job, Terms
 from ..store.jobs import NewJob
@@ -118,6 +119,7 @@ def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stag
     stages = stages_for(kind, model.name, params)
     params = {name: value for name, value in params.items() if all(name != stage.param for stage in stages)}
     check_params(endpoint, params, service.settings.max_n)
+    check_output(kind, request)
     if request.template is not None:
         check_template(request.template)
     if request.system is not None and endpoint in (
@@ -147,7 +149,7 @@ def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stag
         response_columns=request.response_columns,
         drop_last_answer=request.drop_last_answer,
         other_models=[other.name for other in models.list_all(service.database) if other.name != model.name],
-        **request.model_dump(include={*FILE_OPTIONS}, exclude_none=True),
+        **request.model_dump(include={*FILE_OPTIONS, *OutputOptions.model_fields}, exclude_none=True),
     )
     return spec, stages
 

@@ -16,7 +16,7 @@ from ..client.options import (
     ModelFlags,
     plain_type,
 )
-from ..protocol.exports import ExportQuery
+from ..protocol.exports import ExportQuery, OutputOptions
 from ..protocol.jobs import FILE_OPTIONS, JobRequest
 from .help import Flag
 from .terminal import warn
@@ -70,6 +70,7 @@ def _unset_if_empty(_: object, __: object, value: object) -> object:
 
 _TUNING = ("memory_fraction", "eager", "max_sequences", "max_step_tokens", "cache_tokens")
 _SECTIONS = dict.fromkeys(FILE_OPTIONS, "File") | dict.fromkeys(_TUNING, "Tuning")
+_SECTIONS |= dict.fromkeys(OutputOptions.model_fields, "Output")
 # Where a flag is more than its field says: its spellings, and click's own arguments.
 _SPELLINGS = {"model": ["--model", "-m"], "params": ["--param", "-p"], "output": ["--output", "-o"]}
 _DETAILS: dict[str, dict[str, Any]] = {
@@ -79,6 +80,7 @@ _DETAILS: dict[str, dict[str, Any]] = {
         "callback": _params,
         "help": "A request field for every row, as JSON or text.",
     },
+    "output_column": {"metavar": "NAME"},
     "endpoint": {"metavar": "PATH"},
     "output": {"metavar": "FILE"},
     "column_names": {"callback": _column_names},

@@ -10,7 +10,9 @@ from typing import IO, Any
 
 import pyarrow as pa
 
-from .errors import InputError, writing
+from ..formats.column_names import side_by_side, superseded
+from ..rows.templates import list_columns
+from .errors import InputError, OptionError, writing
 from .frames import Frame, PandasFrame, frame_of
 from .sources import InputFile, Source
 
@@ -27,22 +29,18 @@ class FrameSource(Source):
 
     def like_input(self, results: pa.Table, options: Mapping[str, Any]) -> Any:
         results = results.replace_schema_metadata()
-        if PLACE not in results.column_names:
+        if options.get("pairs") or options.get("shape") == "messages":
             return self.frame.of_table(results)
         places = results[PLACE].to_pylist()
         ours = results.column_names[results.column_names.index(PLACE) :]
         added = results.select([name for name in ours if name not in _OF_NO_USE])
-        kept = [name for name in self.frame.names if "keep" not in options or name in options["keep"]]
-        taken = {*kept, *added.column_names}
-
-        def free(name: str, prefix: str) -> str:
-            while name in taken:
-                name = prefix + name
-            return name
-
-        yielding = {*kept} - _FIXED - {options.get("output_column")}
-        names = [free(name, "output.") if name in yielding else name for name in added.column_names]
-        theirs = {name: free(name, "input.") if name in names else name for name in kept}
+        own, stale = self.frame.names, superseded(self.frame.names, added.column_names)
+        if missing := [name for name in options.get("keep", ()) if name not in own]:
+            raise OptionError(f"`keep` names {missing[0]!r}, but the rows have {list_columns(own)}.")
+        kept = [name for name in own if (name in options["keep"] if "keep" in options else name not in stale)]
+        firm = _FIXED | {options.get("output_column")}
+        header = side_by_side(kept, [(name, name not in firm) for name in added.column_names], numbered=True)
+        theirs, names = dict(zip(kept, header, strict=False)), header[len(kept) :]
         whole = places == list(range(len(self.frame.rows)))
         return self.frame.joined(None if whole else places, theirs, added.rename_columns(names))
 

@@ -155,8 +155,7 @@ class Job:
 
     def export(self, **query: Any) -> Generator[bytes]:
         """The bytes of the API's export with exactly this query. Of a running job, its results so far."""
-        # A query cannot spell an empty list, so lists go as they do on the command line.
-        query = {name: ",".join(value) if isinstance(value, list) else value for name, value in query.items()}
+        query = {name: "" if value == [] else value for name, value in query.items()}  # `keep=` is none
         return download(self._connection, f"{self._path}/export", query)
 
     def _query(self, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -164,12 +163,16 @@ class Job:
         return export_query({**(self._order.options.export if self._order else {}), **options})
 
     def _like_input(self, order: Order, query: dict[str, Any]) -> Any:
-        return order.source.like_input(self._table(query), order.options.request | query)
+        options = order.options.request | query
+        joined = order.source.in_memory and not options.get("pairs") and options.get("shape") != "messages"
+        return order.source.like_input(self._table(query | {"keep": []} if joined else query), options)
 
     def _table(self, query: dict[str, Any]) -> "pa.Table":
         import pyarrow as pa
         import pyarrow.parquet as pq
 
+        if not query.get("pairs"):
+            query = {"shape": self.info.shape or "columns"} | query
         received = pa.BufferOutputStream()
         for chunk in self._ran().export(**query | {"format": "parquet"}):
             received.write(chunk)

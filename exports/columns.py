@@ -1,13 +1,16 @@
 """What a job's flat exports hold, which is known before any result is read."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Literal
 
 from ..formats.surveys import Survey
 from ..formats.tables import EXTRAS
 from ..protocol.strict_json import load_own
+from ..rows.layouts.table import PAIR, PAIRS
 from ..rows.result_lines import columns_of
+from ..rows.spec import JobSpec
 from ..stages.recipes import RECIPES
 from ..store import sources
 from .reading import Results
@@ -19,6 +22,8 @@ class JobColumns:
     column_types: str | None  # a Parquet or Arrow input's schema
     outputs: tuple[str, ...]
     views: Mapping[str, Survey]
+    answers: Literal["one", "pair", "several"] = "one"  # to a row
+    has_envelopes: bool = False  # whose `custom_id` is not among the inputs
 
 
 def columns_of_job(results: Results) -> JobColumns:
@@ -33,9 +38,32 @@ def columns_of_job(results: Results) -> JobColumns:
     outputs = RECIPES[job.spec.kind].columns
     if job.spec.kind == "reward" and job.provenance.get(job.spec.model, {}).get("output_size", 1) > 1:
         outputs += ("logits",)
-    outputs += tuple(name for name in EXTRAS if name in views["extras"].columns)
+    seen = views["extras"].columns
+    outputs += tuple(name for name in EXTRAS if name in seen)
+    has_envelopes = job.spec.batch or "custom_id" in seen or not inputs.columns
     types = {source.column_types for source in of_sources}
-    return JobColumns(inputs, types.pop() if len(types) == 1 else None, outputs, views)
+    return JobColumns(
+        inputs,
+        types.pop() if len(types) == 1 else None,
+        outputs,
+        views,
+        _answers(job.spec, inputs, seen),
+        has_envelopes,
+    )
+
+
+def _answers(spec: JobSpec, inputs: Survey, seen: Collection[str]) -> Literal["one", "pair", "several"]:
+    """What the job asked for counts too, so that the types do not hang on which rows succeeded."""
+    if spec.kind == "best_of_n" or spec.endpoint in ("/v1/rerank", "/v1/score") or "more_answers" in seen:
+        return "several"
+    if spec.kind == "reward" and "one_answer" not in seen:
+        if spec.response_columns is not None:
+            if tuple(name.lower() for name in spec.response_columns) == PAIR.columns:
+                return "pair"
+        elif any({name.lower() for name in inputs.columns} >= {*pair.columns} for pair in PAIRS):
+            return "pair"
+    asked = max(int(spec.params.get("n", 1)), len(spec.response_columns or ()))
+    return "several" if asked > 1 or "two_answers" in seen else "one"
 
 
 def _read_through(results: Results) -> tuple[Survey, defaultdict[str, Survey]]:

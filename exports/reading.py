@@ -23,6 +23,10 @@ class Entry(NamedTuple):
     result: RowResult
     row: Row | None  # if it was asked for, or holds the result's columns
 
+    @property
+    def size(self) -> int:
+        return len(self.row.data if self.row else b"") + self.result.size
+
 
 @dataclass(frozen=True, slots=True)
 class Results:

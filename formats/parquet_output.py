@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import pyarrow as pa
@@ -14,7 +15,7 @@ from ..protocol.strict_json import json_text
 from .arrow_schemas import INDEX_FIELD, KeptTypes
 from .arrow_values import from_json_values
 from .shapes import Shape
-from .tables import Table
+from .tables import Added, Table
 
 GROUP_BYTES = 4 << 20  # writing a group takes several times its size in memory
 
@@ -43,13 +44,13 @@ Column = tuple[pa.Field, Builder]  # the header names the field
 
 
 def parquet_chunks(table: Table) -> Iterator[bytes]:
-    kept = KeptTypes.load(table.column_types)
+    kept, holds = KeptTypes.load(table.column_types), [column.holds for column in table.added]
     header = _without_surrogates(table.header)
     columns = [*_own_columns(table, kept), *map(_added_column, table.added)]
     fields = [field.with_name(name) for name, (field, _) in zip(header, columns, strict=True)]
     builders, batches = [build for _, build in columns], table.batches
-    if counted := kept.counted_index:
-        place = len(table.columns) + table.added.index("index")
+    if "index" in holds and (counted := kept.counted_index):
+        place = len(table.columns) + holds.index("index")
         start, step = counted["start"], counted["step"]
         batches = ([[*row, start + step * row[place]] for row in batch] for batch in batches)
         fields.append(pa.field(INDEX_FIELD, pa.int64()))
@@ -64,7 +65,7 @@ def parquet_chunks(table: Table) -> Iterator[bytes]:
         return data
 
     # No two numbers of a vector are alike, so a dictionary of them only costs time.
-    has_vectors = "embedding" in table.added
+    has_vectors = "embedding" in holds
     with pq.ParquetWriter(sink, schema, compression="zstd", use_dictionary=not has_vectors) as writer:
         yield written()
         for group in _row_groups(batches, builders, schema):
@@ -99,10 +100,19 @@ def _own_columns(table: Table, kept: KeptTypes) -> Iterator[Column]:
             yield pa.field("", pa.string()), _json_texts
 
 
-def _added_column(name: str) -> Column:
-    if name in _ADDED:
-        return pa.field("", _ADDED[name]), partial(_array, kind=_ADDED[name])
-    return pa.field("", pa.string()), _json_texts if name == "tool_calls" else _texts
+def _added_column(column: Added) -> Column:
+    if column.listed:
+        items, build = _added_column(column._replace(listed=False))
+        return pa.field("", pa.list_(items.type)), partial(_lists, build_items=build)
+    if (kind := _ADDED.get(column.holds) if column.holds else _arrow_type(column.shape)) is not None:
+        return pa.field("", kind), partial(_array, kind=kind)
+    return pa.field("", pa.string()), _json_texts if column.holds in (None, "tool_calls") else _texts
+
+
+def _lists(cells: list[Any], build_items: Builder) -> pa.Array:
+    offsets = pa.array(accumulate((len(cell or ()) for cell in cells), initial=0), pa.int32())
+    items = build_items([item for cell in cells for item in cell or ()])
+    return pa.ListArray.from_arrays(offsets, items, mask=pa.array([cell is None for cell in cells]))
 
 
 def _parquet_holds(field: pa.Field, example: pa.Array) -> bool:

@@ -1,13 +1,16 @@
 """Chooses a table's writer."""
 
 from collections.abc import Iterator
-from typing import Literal
 
+from ..protocol.exports import ExportFormat
 from .csv_output import csv_chunks
+from .jsonl_output import jsonl_chunks, table_lines
 from .tables import Table
 
 
-def table_chunks(table: Table, file_format: Literal["csv", "parquet"]) -> Iterator[bytes]:
+def table_chunks(table: Table, file_format: ExportFormat) -> Iterator[bytes]:
+    if file_format == "jsonl":
+        return jsonl_chunks(table_lines(table))
     if file_format == "csv":
         return csv_chunks(table)
     from .parquet_output import parquet_chunks  # pyarrow loads only when somebody wants it

@@ -1,13 +1,27 @@
 """The query of /v1/jobs/{id}/export. Each field is also a keyword in Python and a flag of the commands."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 ExportFormat = Literal["jsonl", "csv", "parquet"]
+ExportShape = Literal["results", "columns", "messages"]
+ColumnName = Annotated[str, Field(min_length=1, max_length=256)]
 
 
-class ExportQuery(BaseModel):
+class OutputOptions(BaseModel):
+    """A job has them, and an export's own come first."""
+
+    shape: ExportShape | None = Field(
+        None, description="columns: a flat line for each row. messages: conversations, for fine-tuning."
+    )
+    output_column: ColumnName | None = Field(None, description="The name of the answer's column.")
+    keep: list[str] | None = Field(
+        None, max_length=2000, description="Which of the input's columns come back. Unset: all."
+    )
+
+
+class ExportQuery(OutputOptions):
     model_config = ConfigDict(frozen=True)
 
     format: ExportFormat | None = Field(None, description="Unset: by the output's name, or else jsonl.")

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from .bodies import Endpoint, full_path
 from .bodies.fields import Fields
 from .errors import LineError
+from .exports import ExportShape, OutputOptions
 from .files import MAX_LIFETIME_SECONDS, ExpiresAfter
 from .resources import ApiObject, Page, Resource
 from .states import Status
@@ -80,7 +81,7 @@ class BatchRequest(Submission):
     endpoint: AnyPath
 
 
-class JobRequest(Submission):
+class JobRequest(OutputOptions, Submission):
     kind: JobKind | None = Field(None, description="Unset: the model's kind.")
     model: str = Field(description="The model that answers the rows.")
     name: Title | None = Field(None, description="The job's title, which is kept as `metadata.name`.")
@@ -198,6 +199,9 @@ class JobObject(Resource):
     column_names: list[str] | None = None
     skip_lines: int = 0
     sheet: str | None = None
+    shape: ExportShape | None = None
+    output_column: str | None = None
+    keep: list[str] | None = None
     seed: int
     priority: int
     dry_run: bool

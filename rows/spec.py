@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from ..engine.model_info import Kind
 from ..protocol.bodies import Endpoint
+from ..protocol.exports import ExportShape
 from ..protocol.jobs import JobKind
 from .values import Storage
 
@@ -61,6 +62,9 @@ class JobSpec:
     column_names: list[str] | None = None
     skip_lines: int = 0
     sheet: str | None = None
+    shape: ExportShape | None = None  # these three are the exports' defaults
+    output_column: str | None = None
+    keep: list[str] | None = None
     # Each source sets these two for its own rows.
     file_format: FileFormat = "jsonl"
     column_storage: dict[str, Storage] | None = None  # of a Parquet or Arrow file

@@ -5,8 +5,7 @@ from typing import Any
 
 from ..rows.answers import choice_text
 from ..rows.parsing import ParsedRow
-
-_PROMPT_FIELDS = ("tools", "chat_template_kwargs")  # a trainer renders the prompt with these
+from .conversations import PROMPT_FIELDS
 
 
 def pair_of(row: ParsedRow, reply: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -17,7 +16,7 @@ def pair_of(row: ParsedRow, reply: Mapping[str, Any]) -> dict[str, Any] | None:
     prompt = _prompt(row.body)
     pair = {"prompt": prompt, "chosen": _answer(best, prompt), "rejected": _answer(worst, prompt)}
     pair |= {"chosen_score": best["score"], "rejected_score": worst["score"], "index": row.index}
-    return pair | {name: row.body[name] for name in _PROMPT_FIELDS if row.body.get(name)}
+    return pair | {name: row.body[name] for name in PROMPT_FIELDS if row.body.get(name)}
 
 
 def _prompt(body: dict[str, Any]) -> Any:

@@ -6,10 +6,12 @@ from typing import Any
 
 from ..formats.tables import EXTRAS
 from ..protocol.errors import RequestError
+from ..protocol.exports import OutputOptions
 from ..protocol.jobs import JobKind
 from ..rows.answers import answers_in
 from ..rows.parsing import ParsedRow
 from ..rows.spec import Stage
+from .conversations import PROMPT_FIELDS, beyond_plain_turns
 from .pairs import pair_of
 
 View = Callable[
@@ -18,8 +20,12 @@ View = Callable[
 
 
 def extras_of(row: ParsedRow, reply: Any) -> dict[str, bool]:
-    """Which of a flat export's optional columns the reply fills."""
-    return {name: True for answer in answers_in(reply) for name in EXTRAS if answer.get(name) is not None}
+    """Which of a flat export's optional columns the row fills, and how many answers it has."""
+    answers = answers_in(reply)
+    facts = {name: True for answer in answers for name in EXTRAS if answer.get(name) is not None}
+    if row.custom_id is not None and row.columns is not None and b'"custom_id"' not in row.columns:
+        facts["custom_id"] = True  # an envelope's
+    return facts | {{1: "one_answer", 2: "two_answers"}.get(len(answers), "more_answers"): True}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +39,11 @@ class Recipe:
 
 
 RECIPES: Mapping[JobKind, Recipe] = {
-    "generation": Recipe([Stage("request", kind="generation")], ("output", "finish_reason")),
+    "generation": Recipe(
+        [Stage("request", kind="generation")],
+        ("output", "finish_reason"),
+        views={"extras": extras_of, "conversations": beyond_plain_turns},
+    ),
     "embedding": Recipe([Stage("request", kind="embedding")], ("embedding",)),
     "reward": Recipe([Stage("request", kind="reward")], ("score",)),
     "best_of_n": Recipe(
@@ -44,9 +54,21 @@ RECIPES: Mapping[JobKind, Recipe] = {
         ],
         ("output", "finish_reason", "score"),
         {"reward_model": "the name of a `reward_model`", "n": "`n`, the number of answers to sample,"},
-        {"extras": extras_of, "pairs": pair_of},
+        {"extras": extras_of, "pairs": pair_of, "conversations": beyond_plain_turns},
     ),
 }
+
+
+def check_output(kind: JobKind, options: OutputOptions) -> None:
+    recipe = RECIPES[kind]
+    if options.shape == "messages" and "conversations" not in recipe.views:
+        raise RequestError(
+            f"`shape` messages needs generated answers, and this job is for {kind}", param="shape"
+        )
+    others = {"index", "custom_id", "choice", "error", *recipe.columns[1:]}
+    if options.output_column in (PROMPT_FIELDS if options.shape == "messages" else others):
+        message = f"`output_column` cannot be {options.output_column!r}, which the results have already"
+        raise RequestError(message, param="output_column")
 
 
 def stages_for(kind: JobKind, model: str, params: Mapping[str, Any]) -> list[Stage]:

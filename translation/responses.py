@@ -33,7 +33,7 @@ from .records import Origin, Prepared, Reply, ServedModel, new_id
 
 
 def prepare(model: ServedModel, body: ResponsesBody, origin: Origin) -> Tokenizing[Prepared]:
-    prepared = yield from chat.prepare(model, _as_chat(body), origin)
+    prepared = yield from chat.prepare(model, as_chat(body), origin)
     sampling = prepared.requests[0].sampling
     assert sampling
 
@@ -43,7 +43,7 @@ def prepare(model: ServedModel, body: ResponsesBody, origin: Origin) -> Tokenizi
     return Prepared(prepared.requests, build_reply, prepared.remarks)
 
 
-def _as_chat(body: ResponsesBody) -> ChatBody:
+def as_chat(body: ResponsesBody) -> ChatBody:
     choice = body.tool_choice
     fields = {name: getattr(body, name) for name in GenerationBody.model_fields} | {
         "messages": _messages(body),

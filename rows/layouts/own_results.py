@@ -5,7 +5,7 @@ from typing import Any
 
 from ..answers import answers_in
 
-_FLAT_COLUMNS = frozenset({"index", "choice", "error", "output", "finish_reason"})
+_FLAT_COLUMNS = frozenset({"index", "error", "output", "finish_reason"})
 _ESCAPED_FORMULAS = ("'=", "'+", "'-", "'@", "'\t", "'\r")
 
 

@@ -86,9 +86,9 @@ PROMPTS = (
 )
 
 PAIR = AnswerLayout(("chosen", "rejected"), Claim.SURE)  # TRL, HH-RLHF, our pairs; the prompt may be in them
+PAIRS = (PAIR, AnswerLayout(("preferred_output", "non_preferred_output"), Claim.SURE))  # and OpenAI's
 ANSWERS = (
-    PAIR,
-    AnswerLayout(("preferred_output", "non_preferred_output"), Claim.SURE),  # OpenAI
+    *PAIRS,
     AnswerLayout(("responses",), Claim.SURE),
     AnswerLayout(("response",), Claim.SURE),
     AnswerLayout(("output",), Claim.LIKELY),  # Alpaca, our exports

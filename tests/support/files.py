@@ -6,12 +6,14 @@ import json
 from dataclasses import dataclass
 
 import pyarrow.parquet as pq
+from batchyard.exports.columns import JobColumns
 from batchyard.exports.flat import table_of_answers
 from batchyard.formats.csv_output import csv_chunks
 from batchyard.formats.parquet_output import parquet_chunks
 from batchyard.formats.reading import open_file, read_rows
 from batchyard.formats.surveys import Survey
 from batchyard.formats.tables import EXTRAS
+from batchyard.protocol.exports import OutputOptions
 from batchyard.protocol.strict_json import dumps, load_own
 from batchyard.protocol.warnings import Warnings
 from batchyard.rows.lines import Row
@@ -90,11 +92,10 @@ def _table(rows, spec, body, labels=1, vectors=None, column_types=None):
     survey, extras = Survey(), {}
     for result, row in results:
         survey.add(load_own(columns_of(result, row)))
-        extras |= {} if result.cause else extras_of(None, result.values())
+        extras |= {} if result.cause else extras_of(parse_row(row, spec, LIMITS), result.values())
     outputs = RECIPES[spec.kind].columns + ("logits",) * (labels > 1) + tuple(filter(extras.get, EXTRAS))
-    return table_of_answers(
-        results, Survey.load(json.loads(json.dumps(survey.dump()))), outputs, column_types
-    )
+    stored = Survey.load(json.loads(json.dumps(survey.dump())))
+    return table_of_answers(results, JobColumns(stored, column_types, outputs, {}), OutputOptions())
 
 
 def as_csv(table):

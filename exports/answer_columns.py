@@ -1,0 +1,42 @@
+"""The columns that hold a job's answers in a flat export, and their cells."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..formats.tables import EXTRAS, Added
+from ..protocol.exports import OutputOptions
+from .columns import JobColumns
+
+_SIDES = ("chosen", "rejected")
+
+
+class AnswerColumns:
+    def __init__(self, columns: JobColumns, options: OutputOptions) -> None:
+        self._outputs = columns.outputs
+        self._answers = columns.answers if options.shape == "columns" else "one"
+        main = "logits" if "logits" in columns.outputs else columns.outputs[0]
+        named = {main: options.output_column} if options.output_column else {}
+        added = [Added(named.get(name, name), name, gives_way=name in EXTRAS) for name in columns.outputs]
+        if self._answers == "pair":
+            added = [
+                each._replace(name=f"{side}_{each.name}", gives_way=True) for each in added for side in _SIDES
+            ]
+        self.added = [each._replace(listed=self._answers == "several") for each in added]
+
+    def of_answer(self, answer: Mapping[str, Any]) -> list[Any]:
+        return [*map(answer.get, self._outputs)]
+
+    def of_row(self, answers: Sequence[Mapping[str, Any]]) -> list[Any]:
+        if self._answers == "one":
+            return self.of_answer(answers[0])
+        # A ranking's `top_n` leaves documents out, and the others keep their places.
+        placed = {answer.get("choice", place): self.of_answer(answer) for place, answer in enumerate(answers)}
+        blank = [None] * len(self.added)
+        columns = zip(*(placed.get(place, blank) for place in range(max(placed) + 1)), strict=False)
+        if self._answers == "pair":
+            return [cell for column in columns for cell in column]
+        return [
+            [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in each] for each in columns
+        ]
