@@ -17,7 +17,7 @@ from .reading import Results
 
 
 def table_of_conversations(results: Results, columns: JobColumns, options: OutputOptions) -> Table:
-    """No column of the input comes back unless it is asked for, since OpenAI refuses what it does not know."""
+    """A column of the input comes back only if it is asked for: OpenAI refuses what it does not know."""
     kept, seen = kept_columns(columns.inputs, options.keep or []), columns.views["conversations"].columns
     turns = join([{"role": "str", "content": "str"}], seen.get("messages"))
     fields = [name for name in PROMPT_FIELDS if name in seen]

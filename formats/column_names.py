@@ -32,7 +32,7 @@ def side_by_side(theirs: Sequence[str], ours: Sequence[tuple[str, bool]], *, num
 
 
 def superseded(theirs: Sequence[str], ours: Collection[str]) -> set[str]:
-    """Of an input that an earlier job wrote, the columns which told how that job went, and which ours replace."""
+    """Of an input that an earlier job wrote, the columns that told how it went, and that ours replace."""
     if "error" not in theirs:
         return set()
     place = theirs.index("error")

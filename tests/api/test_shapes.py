@@ -15,6 +15,11 @@ PAIR = {"prompt": "Q", "chosen": "good", "rejected": "bad"}
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {"type": "object"}}}]
 
 
+@pytest.fixture
+def settings(embedded):
+    return embedded
+
+
 def lines(api, job, **query):
     return [json.loads(line) for line in api.export(job, **query).splitlines()]
 
