@@ -3,7 +3,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import IO, Any
@@ -57,7 +57,7 @@ def frame_source(data: object) -> Iterator[Source]:
     if twice := [name for name, count in Counter(frame.names).items() if count > 1]:
         raise InputError(f"Two columns are called {twice[0]!r}. Give each a name of its own.")
     title = f"{len(frame.rows):,} rows from Python"
-    with tempfile.TemporaryFile() as file:
+    with _nameless_file() as file:
         try:
             with writing(f"the rows to {tempfile.gettempdir()}", "Make room there, or set TMPDIR."):
                 frame.write(file)
@@ -68,6 +68,17 @@ def frame_source(data: object) -> Iterator[Source]:
         yield FrameSource(
             title, [InputFile(f"rows{frame.suffix}", "the rows", size, partial(_rewound, file))], frame
         )
+
+
+@contextmanager
+def _nameless_file() -> Iterator[IO[bytes]]:
+    """Even a kill leaves no copy of the rows behind."""
+    file = tempfile.TemporaryFile()  # noqa: SIM115
+    try:
+        yield file
+    finally:
+        with suppress(OSError):  # on a full disk it would try the failed write again
+            file.close()
 
 
 @contextmanager
