@@ -1,5 +1,6 @@
 """The one door for jobs, batches, retries and single requests."""
 
+import hashlib
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -67,17 +68,22 @@ class Intake:
         self._announce(job, live_workers)
         return job
 
-    def retry(self, owner: str, job_id: str, outranks: bool = False) -> Job:
+    def retry(self, owner: str, job_id: str, outranks: bool = False, key: str | None = None) -> Job:
         """A new job of the rows that failed or never ran, with their indices and seeds."""
+        digest = hashlib.sha256(f"retry {job_id}".encode()).hexdigest() if key else None
         with self.database.write() as connection:
             old = jobs.find(connection, owner, job_id, lock=True)
+            if earlier := jobs.repeated(connection, owner, key, digest):
+                return earlier
             if obstacle := _obstacle_to_retry(old):
                 raise RequestError(f"{old.id} {obstacle}", code="nothing_to_retry")
             self._check_room(connection, owner, old.total - old.completed)
             terms = replace(old.terms, retry_of=old.id, tier=tier_of(old.terms.priority, outranks))
             window_seconds = old.times.expires_at and old.times.expires_at - old.times.created_at
             copies = sources.for_retry(connection, old.number)
-            new = NewJob(owner, old.spec, old.stages, terms, copies, window_seconds, seed=old.seed)
+            new = NewJob(
+                owner, old.spec, old.stages, terms, copies, window_seconds, key, digest, seed=old.seed
+            )
             job = self._create(connection, new, [], None)
         self._announce(job)
         log.info("job accepted", extra={"job": job.id, "owner": job.owner, "model": job.spec.model})

@@ -73,9 +73,11 @@ def cancel_job(job_id: str, database: Db, owner: Owner) -> JobObject:
 
 
 @router.post("/jobs/{job_id}/retry", status_code=202)
-def retry_job(job_id: str, service: Parts, owner: Owner, outranks: Outranks) -> JobObject:
+def retry_job(
+    job_id: str, service: Parts, owner: Owner, outranks: Outranks, idempotency_key: IdempotencyKey = None
+) -> JobObject:
     """Makes a new job of the failed and unfinished rows, which keep their indices and seeds."""
-    return describe(service.database, service.intake.retry(owner, job_id, outranks))
+    return describe(service.database, service.intake.retry(owner, job_id, outranks, idempotency_key or None))
 
 
 @router.delete("/jobs/{job_id}")

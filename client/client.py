@@ -7,7 +7,7 @@ from typing import Any, Self, overload
 
 from ..protocol.jobs import JobObject
 from .connection import Connection
-from .errors import BatchyardError, ServiceError, UnavailableError
+from .errors import BatchyardError
 from .job import Job, job_path, only_once
 from .kinds import Items, Model, Paths, Table
 from .options import RUN_ONLY, refuse_misplaced
@@ -95,12 +95,10 @@ class Client:
         try:
             request |= order.source.send(uploaded)
             info = self._connection.call("POST", "jobs", json=request, headers=only_once())
-        except UnavailableError:
-            raise
-        except Exception:
-            with suppress(ServiceError):
+        except Exception:  # should the job have been made after all, it goes on without its files
+            with suppress(BatchyardError):
                 for file_id in file_ids:
-                    self._connection.call("DELETE", f"files/{file_id}")
+                    self._connection.call("DELETE", f"files/{file_id}", patience=0)
             raise
         return Job(self._connection, JobObject(**info), order, progress)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from ..engine.model_info import EngineOptions
+from ..protocol.errors import RequestError
 from ..protocol.states import Status
 from .client import Client
 from .environment import read_settings
@@ -123,11 +124,23 @@ def _private(settings: "Settings", folder: Path, flags: EngineOptions) -> "Setti
 
 
 def _models(request: dict[str, Any], flags: EngineOptions) -> dict[str, EngineOptions]:
-    model, kind = request["model"], request.get("kind")
-    if kind != "best_of_n":
-        return {model: replace(with_model(flags, model), kind=kind)}
-    judge = request.get("params", {}).get("reward_model")
-    if not isinstance(judge, str) or judge == model:
-        raise OptionError("best_of_n needs a second model to score the answers: reward_model=MODEL.")
-    machine = EngineOptions("", kind="reward", **{name: getattr(flags, name) for name in _MACHINE_FLAGS})
-    return {model: replace(with_model(flags, model), kind="generation"), judge: with_model(machine, judge)}
+    """Those that the job's stages need, by their names."""
+    from ..stages.recipes import stages_for
+
+    model = request["model"]
+    if "kind" not in request:
+        return {model: with_model(flags, model)}
+    try:
+        stages = stages_for(request["kind"], model, request.get("params", {}))
+    except RequestError as refusal:
+        raise OptionError(refusal.message) from None
+    machine = EngineOptions("", **{name: getattr(flags, name) for name in _MACHINE_FLAGS})
+    models: dict[str, EngineOptions] = {}
+    for stage in stages:
+        if stage.model:
+            options = replace(
+                with_model(flags if stage.model == model else machine, stage.model), kind=stage.kind
+            )
+            if models.setdefault(stage.model, options) != options:
+                raise OptionError(f"{stage.param} needs a model of its own, for {stage.kind}.")
+    return models

@@ -49,6 +49,8 @@ def refusal(folder, call):
         ("run rows.jsonl -m m -o nowhere/out.jsonl", "nowhere"),
         ("run rows.jsonl -m m -o ./rows.jsonl", "overwrite the input"),
         ("run rows.jsonl -m m --kind best_of_n", "reward_model"),
+        ("run rows.jsonl -m m --kind best_of_n -p n=2 -p reward_model=m", "a model of its own"),
+        ("run rows.jsonl -m m -p max_tokns=2", "max_tokns"),
         ("run rows.jsonl -m m --pairs", "best_of_n"),
         ("verify m --rows other.jsonl", "--input-column"),
         ("serve a=x a=y", "same name"),

@@ -166,6 +166,7 @@ def test_a_cancelled_jobs_rows_have_an_error_and_its_retry_finishes_them(proxy, 
     proxy.faults.append(("cancel", "lost"))
     with pytest.warns(batchyard.FailedRowsWarning, match="40 of 40 rows.*cancelled"):
         assert job.cancel().to_pandas()["error"].notna().all()
+    proxy.faults.append(("retry", "lost"))
     again = job.retry()
     proxy.api.finished(again.id)
     assert again.to_pandas()["prompt"].tolist() == [row["prompt"] for row in ROWS]

@@ -44,7 +44,7 @@ def test_a_killed_part_is_restarted_and_its_child_is_ended(supervise):
 def test_a_part_that_keeps_crashing_ends_the_command(supervise):
     with supervise("crashes") as supervisor:
         assert supervisor.end() == 2
-        assert len(re.findall(STARTED, supervisor.log())) == 5
+        assert len(re.findall(STARTED, supervisor.log())) == 8
         assert "Giving up" in supervisor.log()
 
 
