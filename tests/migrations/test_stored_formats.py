@@ -1,40 +1,10 @@
 """What a release stored opens whole. Each format has a dump, and what that release's API said of it."""
 
 import json
-import sqlite3
-from contextlib import closing
-from pathlib import Path
 
 import pytest
-from alembic import command
-from batchyard.store import schema
-from batchyard.store.database import Database
-from sqlalchemy import MetaData, create_engine, text
+from support.dumps import DUMPS, restore
 from support.stack import Stack
-
-DUMPS = sorted(Path(__file__).parent.glob("format_*.sql"))
-
-
-def restore(dump, settings):
-    """The dump is SQLite's. PostgreSQL gets the tables of the same revision, and then the same records."""
-    url = settings.sqlite_url("batchyard.db")
-    with closing(sqlite3.connect(url.removeprefix("sqlite:///"))) as file:
-        file.executescript(dump.read_text())
-    if not settings.database_url:
-        return
-    stored = MetaData()
-    with (
-        create_engine(url).connect() as source,
-        closing(Database(settings)) as database,
-        database.write() as target,
-    ):
-        command.upgrade(schema.alembic_config(target), dump.stem.removeprefix("format_"))
-        stored.reflect(source, only=lambda name, _: name != "alembic_version")
-        for table in stored.sorted_tables:
-            if records := source.execute(table.select()).mappings().all():
-                target.execute(table.insert(), records)
-        for table, key in [("jobs", "number"), ("shards", "id"), ("delivery_attempts", "id")]:
-            target.execute(text(f"SELECT setval('{table}_{key}_seq', max({key})) FROM {table}"))
 
 
 def known_part(now, then):
@@ -65,7 +35,9 @@ def test_a_stored_database_opens_whole_and_its_unfinished_jobs_go_on(dump, setti
             assert stack.wait_for_end(job_id)["status"] == "completed"
             choices = [line["response"]["body"]["choices"] for line in stack.export(job_id)]
             assert known_part(choices, then) == then
-        assert all(job["warnings"] == [] for job in stack.get("/v1/jobs", limit=100)["data"])
+        for job in stack.get("/v1/jobs", limit=100)["data"]:
+            cut = job["id"] in recorded["unfinished"] and "max_tokens" in job["params"]
+            assert [warning["code"] for warning in job["warnings"]] == ["answer_cut"] * cut
 
         cut = stack.submit(model="chat", inputs=[{"prompt": "Hello"}], params={"max_tokens": 2})
         assert [warning["code"] for warning in stack.wait_for_end(cut)["warnings"]] == ["answer_cut"]
