@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import torch
 
-from .backends import build_backend
+from .backends import build_stepper
 from .kernels import choose_kernels
 from .kernels.interface import Kernels
 from .loading.devices import release_freed_memory
@@ -35,7 +35,7 @@ class Engine:
         typed = self.tokenizer is None or "token_type_ids" in self.tokenizer.model_input_names
         self._token_types = getattr(loaded.model.config, "type_vocab_size", 0) if typed else 0
         with torch.inference_mode():
-            self._backend, self._sampler, self.info = build_backend(loaded, options, kernels)
+            self._stepper, self._sampler, self.info = build_stepper(loaded, options, kernels)
         release_freed_memory()
         self._by_key: dict[int, Pending] = {}
         self._by_request: dict[Request, Pending] = {}
@@ -70,7 +70,7 @@ class Engine:
         pending = self._by_key[key] = fresh if urgent else self._by_request.setdefault(request, fresh)
         pending.keys.append(key)
         if pending is fresh:
-            self._backend.add(pending)
+            self._stepper.add(pending)
 
     def abort(self, key: int) -> None:
         """Drop a request. It is harmless if that has already been returned."""
@@ -86,14 +86,14 @@ class Engine:
         if self._by_key:
             self._steps += 1
             try:
-                self._backend.step()
+                self._stepper.step()
             except torch.OutOfMemoryError:
-                if not self._backend.shrink():
+                if not self._stepper.shrink():
                     raise
                 self._regrowth.ran_out()
                 log.warning("out of memory: going on with smaller steps, for a while")
             if self._regrowth.take_turn():
-                self._backend.grow()
+                self._stepper.grow()
         finished, self._finished = self._finished, {}
         return list(finished.items())
 
@@ -103,7 +103,7 @@ class Engine:
         # In this order, requests with a common prefix run side by side. They are queued as room appears.
         queue = sorted(enumerate(requests), key=lambda pair: pair[1].token_ids)[::-1]
         results: dict[int, Result] = {}
-        room = 2 * self._backend.occupancy().capacity
+        room = 2 * self._stepper.occupancy().capacity
         while queue or self.pending:
             while queue and self.pending < room:
                 self.add(*queue.pop())
@@ -112,7 +112,7 @@ class Engine:
 
     def stats(self) -> Stats:
         totals = (self._steps, self._prompt_tokens, self._cached_tokens, self._sampler.generated_tokens)
-        return Stats(*totals, *self._backend.occupancy())
+        return Stats(*totals, *self._stepper.occupancy())
 
     def tokenizer_files(self) -> dict[str, bytes]:
         return saved_files(self.tokenizer)

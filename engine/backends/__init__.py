@@ -10,16 +10,16 @@ from ..kernels.interface import Kernels
 from ..loading.loader import Loaded
 from ..model_info import EngineOptions, ModelInfo
 from ..sampling.sampler import Sampler
-from .backend import Backend, step_limits
 from .packed import Packed
 from .padded import PaddedPooling, take_alike
 from .padded_generation import PaddedGeneration
-from .whole import WholeBackend
+from .stepper import Stepper, step_limits
+from .whole import WholeStepper
 
 
-def build_backend(
+def build_stepper(
     loaded: Loaded, options: EngineOptions, kernels: Kernels
-) -> tuple[Backend, Sampler, ModelInfo]:
+) -> tuple[Stepper, Sampler, ModelInfo]:
     """Also the model's facts, with any limit that its cache sets. Each kernel is checked on the way."""
     info = loaded.info
     checked = Checked(kernels, loaded.model.device, getattr(torch, info.dtype))
@@ -32,10 +32,10 @@ def build_backend(
     return backend, sampler, info
 
 
-def _padded(loaded: Loaded, options: EngineOptions, sampler: Sampler) -> Backend:
+def _padded(loaded: Loaded, options: EngineOptions, sampler: Sampler) -> Stepper:
     rows, tokens = step_limits("padded", loaded.model.device, options)
     if loaded.info.kind == "generation":
         return PaddedGeneration(loaded.model, sampler, rows, tokens)
     forward = PaddedPooling(loaded.model, loaded.pooler)
     take = functools.partial(take_alike, same_length=forward.same_length)
-    return WholeBackend(forward, take, 8 * rows, 1 if forward.one_at_a_time else tokens)
+    return WholeStepper(forward, take, 8 * rows, 1 if forward.one_at_a_time else tokens)

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..cache.memory import Limits
-from ..kernels.interface import MAX_PARTS, Batch, Tiling
+from ..kernels.interface import MAX_PARTS, StepTokens, Tiling
 from ..kernels.transfers import staged
 from .packed_model import PackedModel
 
@@ -21,7 +21,11 @@ class Graphs:
     """The tiles live in device memory, so one graph serves any mix of decode and prefill."""
 
     def __init__(
-        self, forward: Callable[[list[Batch]], Tensor], model: PackedModel, limits: Limits, max_pages: int
+        self,
+        forward: Callable[[list[StepTokens]], Tensor],
+        model: PackedModel,
+        limits: Limits,
+        max_pages: int,
     ) -> None:
         self._sizes = _SIZES[: bisect.bisect_left(_SIZES, limits.step_tokens) + 1]
         self._max_sequences = sequences = limits.sequences
@@ -40,7 +44,7 @@ class Graphs:
             most = sequences * MAX_PARTS + tiling.parallel_tiles
             tiles[kind] = [zeros(tokens + most, 6), zeros(most, 6), zeros(sequences), zeros(3)]
         self._buffers = [
-            Batch._make([*common, zeros(tokens) - 1, zeros(sequences * max_pages), *tiles[kind]])
+            StepTokens._make([*common, zeros(tokens) - 1, zeros(sequences * max_pages), *tiles[kind]])
             for kind in tables
         ]
         self._steps: dict[int, Callable[[], Tensor]] = {}
@@ -68,10 +72,10 @@ class Graphs:
                 self._steps[size] = functools.partial(_replay, graph, hidden)
         torch.cuda.current_stream().wait_stream(stream)
 
-    def fits(self, batches: list[Batch]) -> bool:
+    def fits(self, batches: list[StepTokens]) -> bool:
         return len(batches[0].token_ids) <= self._sizes[-1]
 
-    def run(self, batches: list[Batch]) -> Tensor:
+    def run(self, batches: list[StepTokens]) -> Tensor:
         """`batches` are on the host. Padding belongs to no span or tile, so it touches no cache or state."""
         tokens = len(batches[0].token_ids)
         size = self._sizes[bisect.bisect_left(self._sizes, tokens)]
@@ -79,14 +83,14 @@ class Graphs:
         padding["parts"] = (min(size, self._max_sequences), 0)
         filled = set()
         for buffers, batch in zip(self._buffers, batches, strict=True):
-            for name, buffer, field in zip(Batch._fields, buffers, batch, strict=True):
+            for name, buffer, field in zip(StepTokens._fields, buffers, batch, strict=True):
                 if id(buffer) not in filled and len(buffer):
                     padded = _pad(field, *padding[name]) if name in padding else field
                     buffer[: len(padded)].copy_(staged(padded, buffer.device), non_blocking=True)
                     filled.add(id(buffer))
         return self._steps[size]()[:tokens]
 
-    def _view(self, buffers: Batch, size: int, tiling: Tiling) -> Batch:
+    def _view(self, buffers: StepTokens, size: int, tiling: Tiling) -> StepTokens:
         """A view's tile count only sizes the grid: the kernels stride on into the buffer, up to `counts`."""
         sequences = min(size, self._max_sequences)
         return buffers._replace(

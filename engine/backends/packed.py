@@ -21,12 +21,12 @@ from ..networks.steps import Obstacle
 from ..sampling.sampler import Sampler
 from ..scheduling.scheduler import Scheduler
 from . import trial
-from .backend import Backend, step_limits
 from .graphs import Graphs
 from .packed_model import PackedModel
-from .paged import PagedBackend
+from .paged import PagedStepper
 from .runner import Runner
-from .whole import WholeBackend, take_in_order
+from .stepper import Stepper, step_limits
+from .whole import WholeStepper, take_in_order
 
 log = logging.getLogger(__name__)
 
@@ -60,14 +60,14 @@ class Packed:
                     outputs._replace(hidden=outputs.hidden.float()) if pooler else outputs, plain
                 )
 
-    def start(self, options: EngineOptions, sampler: Sampler) -> tuple[Backend, ModelInfo]:
+    def start(self, options: EngineOptions, sampler: Sampler) -> tuple[Stepper, ModelInfo]:
         """The back end, and the model's facts with any limit that its cache sets."""
         model, layout, head = self._model, self._model.layout, self._head
         limits = step_limits("whole" if self._whole else "paged", model.device, options)
         if self._whole:
             assert isinstance(head, Pooler)
             memories = layout.allocate(0, 0, model.device)
-            backend = WholeBackend(
+            backend = WholeStepper(
                 lambda rows: head(model.forward_whole(rows, memories), rows), take_in_order, *limits
             )
             memory.hold_step(self._config, self._info, limits, model.device)
@@ -92,7 +92,7 @@ class Packed:
         if on_gpu and not options.eager:
             add_graphs(runner, room, limits, info, Graphs.capture)
         memory.hold_step(self._config, info, limits, model.device)
-        return PagedBackend(_scheduler(model, room, limits), runner, head, sampler, overlap=on_gpu), info
+        return PagedStepper(_scheduler(model, room, limits), runner, head, sampler, overlap=on_gpu), info
 
 
 def _after(head: Head, pooler: Pooler) -> Pooler:

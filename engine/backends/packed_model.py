@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..cache.layout import Layout, Memory
-from ..kernels.interface import Batch, Kernels
+from ..kernels.interface import Kernels, StepTokens
 from ..loading.loader import Loaded
 from ..networks.families import Family, short_length, text_body
 from ..networks.steps import Network, PackedStep, survey
@@ -41,7 +41,7 @@ class PackedModel:
             device,
         )
 
-    def forward(self, batches: list[Batch], memories: list[Memory]) -> Tensor:
+    def forward(self, batches: list[StepTokens], memories: list[Memory]) -> Tensor:
         return self.network(PackedStep(self.kernels, batches, memories))
 
     def forward_whole(self, requests: list[Request], memories: list[Memory]) -> Tensor:

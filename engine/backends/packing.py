@@ -1,4 +1,4 @@
-"""Lays a step's tokens end to end, with no padding, as one `Batch` for each page table."""
+"""Lays a step's tokens end to end, with no padding, as one `StepTokens` for each page table."""
 
 import itertools
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from torch import Tensor
 from ..cache.cache import GONE
 from ..cache.layout import Layout
 from ..cache.specs import Paged
-from ..kernels.interface import NO_STATE, Batch, Kernels, Tiling
+from ..kernels.interface import NO_STATE, Kernels, StepTokens, Tiling
 from ..kernels.tiles import Integers, decode_tiles, find_shared_prefixes, prompt_tiles
 from ..kernels.transfers import to_device
 from ..requests import Request
@@ -34,7 +34,7 @@ def choose_tilings(kernels: Kernels, layout: Layout, dtype: torch.dtype) -> Tili
     return {kind: kernels.tiling(kind.heads, kind.kv_heads, kind.head_size, dtype) for kind in layout.tables}
 
 
-def pack_chunks(chunks: list[Chunk], layout: Layout, tilings: Tilings) -> list[Batch]:
+def pack_chunks(chunks: list[Chunk], layout: Layout, tilings: Tilings) -> list[StepTokens]:
     """A step over the cache. A token that the step in flight is still choosing has the id -1 - its row."""
     token_ids: list[int] = []
     for chunk in chunks:
@@ -56,7 +56,7 @@ def pack_chunks(chunks: list[Chunk], layout: Layout, tilings: Tilings) -> list[B
         if kind not in tiles:
             tiles[kind] = _cut(spans, page_lists, size, kind.window, tilings[kind])
         slots = pages[own_pages] * size + positions % size
-        batches.append(Batch._make([*common, *_tensors(slots, pages), *tiles[kind]]))
+        batches.append(StepTokens._make([*common, *_tensors(slots, pages), *tiles[kind]]))
     return batches
 
 
@@ -76,7 +76,7 @@ def _cut(spans: Integers, page_lists: list[Any], page_size: int, window: int, ti
 
 def pack_whole(
     requests: list[Request], layout: Layout, tilings: Tilings, short_length: int = 0
-) -> list[Batch]:
+) -> list[StepTokens]:
     """A step that holds all of each request, and so needs no cache."""
     counts = np.array([len(request.token_ids) for request in requests], np.int32)
     starts = _starts(counts)
@@ -94,14 +94,14 @@ def pack_whole(
     tiles = {
         kind: _tiles(spans, prompt_tiles(spans, how), _NO_TILES, _NOTHING) for kind, how in tilings.items()
     }
-    return [Batch._make([*common, *tiles[kind]]) for kind in layout.tables]
+    return [StepTokens._make([*common, *tiles[kind]]) for kind in layout.tables]
 
 
-def send(batches: list[Batch], device: torch.device) -> list[Batch]:
+def send(batches: list[StepTokens], device: torch.device) -> list[StepTokens]:
     """What the batches share is copied once."""
     fields = {id(field): field for batch in batches for field in batch}
     sent = {key: to_device(field, device) for key, field in fields.items()}
-    return [Batch._make(sent[id(field)] for field in batch) for batch in batches]
+    return [StepTokens._make(sent[id(field)] for field in batch) for batch in batches]
 
 
 def _starts(counts: Integers) -> Integers:

@@ -11,9 +11,9 @@ from ..networks.families import short_length
 from ..sampling import logprobs
 from ..sampling.sampler import Sampler
 from ..scheduling.sequences import NOT_FINITE, Pending, Sequence
-from .backend import Occupancy
 from .padded import accepted_inputs, pad, take_alike
 from .padded_batch import PaddedBatch
+from .stepper import Occupancy
 
 # `generate` computes their rows afresh on passing LongRoPE's short length. Other families keep the old keys.
 _RESTARTING = ("phi3", "phimoe", "phi4_multimodal")

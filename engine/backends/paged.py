@@ -14,8 +14,8 @@ from ..sampling import logprobs
 from ..sampling.sampler import Draw, Sampler
 from ..scheduling.scheduler import Chunk, Scheduler
 from ..scheduling.sequences import NOT_FINITE, Pending, Sequence
-from .backend import Occupancy, pooled_results
 from .runner import Runner
+from .stepper import Occupancy, pooled_results
 
 
 class _InFlight(NamedTuple):
@@ -28,7 +28,7 @@ class _InFlight(NamedTuple):
     draw: Draw | None
 
 
-class PagedBackend:
+class PagedStepper:
     def __init__(
         self, scheduler: Scheduler, runner: Runner, head: Head | Pooler, sampler: Sampler, overlap: bool
     ) -> None:

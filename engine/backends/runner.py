@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ..cache.layout import Memory
-from ..kernels.interface import Batch
+from ..kernels.interface import StepTokens
 from ..scheduling.scheduler import Chunk
 from .graphs import Graphs
 from .packed_model import PackedModel
@@ -29,7 +29,7 @@ class Runner:
         """Keep the tokens just drawn, so that the next step can use them before the host has seen them."""
         self._drawn[: len(tokens)] = tokens
 
-    def forward(self, batches: list[Batch]) -> Tensor:
+    def forward(self, batches: list[StepTokens]) -> Tensor:
         ids = batches[0].token_ids
         ids = torch.where(ids < 0, self._drawn.index_select(0, (-1 - ids).clamp_(min=0)), ids)
         return self.model.forward([batch._replace(token_ids=ids) for batch in batches], self._memories)

@@ -8,7 +8,7 @@ from torch import Tensor
 from ..kernels.transfers import Download
 from ..requests import Request
 from ..scheduling.sequences import Pending
-from .backend import Occupancy, pooled_results
+from .stepper import Occupancy, pooled_results
 
 # Removes the next step's rows from the queue, given the most rows and tokens. Always takes at least one.
 Take = Callable[[deque[Pending], int, int], list[Pending]]
@@ -24,7 +24,7 @@ def take_in_order(waiting: deque[Pending], max_rows: int, max_tokens: int) -> li
     return taken
 
 
-class WholeBackend:
+class WholeStepper:
     def __init__(
         self, forward: Callable[[list[Request]], Tensor], take: Take, max_rows: int, max_step_tokens: int
     ) -> None:

@@ -95,7 +95,7 @@ class Tiling:
     shared_tokens: int  # a common prefix this long is attended to once for all its rows; 0 never
 
 
-class Batch(NamedTuple):
+class StepTokens(NamedTuple):
     """One step's packed tokens, as the layers of one page table see them. All int32.
 
     A tile is (first token, token count, base, first key, end key, part). `base` is where its sequence
@@ -155,13 +155,15 @@ class Kernels(Protocol):
     def store(self, keys: Tensor, values: Tensor, cache: LayerCache, slots: Tensor) -> None:
         """Write [tokens, kv_heads, head_size] keys and values to their slots."""
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, how: Attention) -> Tensor:
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: StepTokens, how: Attention
+    ) -> Tensor:
         """Attention for [tokens, heads, head_size] queries, over a cache or the step's own keys."""
 
-    def convolve(self, x: Tensor, how: Convolution, recent: Tensor, batch: Batch) -> Tensor:
+    def convolve(self, x: Tensor, how: Convolution, recent: Tensor, batch: StepTokens) -> Tensor:
         """SiLU of each channel's causal convolution. `recent`, [slots, taps - 1, channels], carries over."""
 
-    def recur(self, signals: Signals, how: Recurrence, states: Tensor, batch: Batch) -> Tensor:
+    def recur(self, signals: Signals, how: Recurrence, states: Tensor, batch: StepTokens) -> Tensor:
         """[tokens, heads * value_size]. `states` is [slots, heads, key_size, value_size] float32."""
 
     def choose(self, logits: Tensor, choosing: Choosing) -> Tensor:

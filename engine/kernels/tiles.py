@@ -1,4 +1,4 @@
-"""Cuts a step's attention into the tiles that the kernels run in parallel. `Batch` describes a tile."""
+"""Cuts a step's attention into the tiles that the kernels run in parallel. `StepTokens` describes a tile."""
 
 from array import array
 from bisect import bisect_left

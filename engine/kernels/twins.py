@@ -11,7 +11,6 @@ from torch.nn import functional
 from .interface import (
     NO_STATE,
     Attention,
-    Batch,
     Choosing,
     Convolution,
     Experts,
@@ -22,6 +21,7 @@ from .interface import (
     Product,
     Recurrence,
     Signals,
+    StepTokens,
     Tiling,
 )
 
@@ -106,7 +106,7 @@ def store(keys: Tensor, values: Tensor, cache: LayerCache, slots: Tensor) -> Non
     cache.values[page, :, offset] = values[real]
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, how: Attention) -> Tensor:
+def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: StepTokens, how: Attention) -> Tensor:
     def gather(source: Tensor, base: int, at: Tensor) -> Tensor:  # [keys, kv_heads, head_size]
         if source.dim() == 3:
             return source[base + at].float()
@@ -134,7 +134,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, how: Att
     return out
 
 
-def _carried(states: Tensor, batch: Batch) -> Iterator[tuple[slice, Tensor]]:
+def _carried(states: Tensor, batch: StepTokens) -> Iterator[tuple[slice, Tensor]]:
     """Each sequence's tokens, and its state to change in place, which is then kept."""
     used = int(batch.counts[0])
     rows = zip(batch.spans[:used].tolist(), batch.states[:used].tolist(), strict=True)
@@ -145,7 +145,7 @@ def _carried(states: Tensor, batch: Batch) -> Iterator[tuple[slice, Tensor]]:
             states[target] = state
 
 
-def convolve(x: Tensor, how: Convolution, recent: Tensor, batch: Batch) -> Tensor:
+def convolve(x: Tensor, how: Convolution, recent: Tensor, batch: StepTokens) -> Tensor:
     out = x.new_zeros(x.shape)
     for tokens, before in _carried(recent, batch):
         inputs = torch.cat([before, x[tokens]])
@@ -156,7 +156,7 @@ def convolve(x: Tensor, how: Convolution, recent: Tensor, batch: Batch) -> Tenso
     return out
 
 
-def recur(signals: Signals, how: Recurrence, states: Tensor, batch: Batch) -> Tensor:
+def recur(signals: Signals, how: Recurrence, states: Tensor, batch: StepTokens) -> Tensor:
     values = signals.values.float()
     group = values.shape[1] // signals.keys.shape[1]
     queries, keys = (x.float().repeat_interleave(group, dim=1) for x in signals[:2])

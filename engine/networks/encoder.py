@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Attention, Batch, Kernels, Norm
+from ..kernels.interface import Attention, Kernels, Norm, StepTokens
 from .linear import Linear
 from .steps import Step
 
@@ -47,7 +47,7 @@ class Encoder:
             x = kernels.normalize(layer.down.forward(layer.up.forward(x)), layer.after_mlp, x)
         return x
 
-    def _positions(self, batch: Batch) -> Tensor:
+    def _positions(self, batch: StepTokens) -> Tensor:
         """RoBERTa counts from after its pad id, and does not count pad tokens."""
         if self._pad_id is None:
             return batch.positions

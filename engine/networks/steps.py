@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..cache.layout import AttentionMemory, Memory, RecurrentMemory
 from ..cache.specs import Paged, Recurrent, Shared, Spec
-from ..kernels.interface import Attention, Batch, Convolution, Kernels, Recurrence, Signals
+from ..kernels.interface import Attention, Convolution, Kernels, Recurrence, Signals, StepTokens
 
 
 class Obstacle(Exception):
@@ -15,7 +15,7 @@ class Obstacle(Exception):
 
 
 class Step(Protocol):
-    batch: Batch
+    batch: StepTokens
 
     def attend(self, qkv: tuple[Tensor, ...], how: Attention, shared: int | None = None) -> Tensor:
         """[tokens, heads * head_size]. `shared` counts to the earlier attention whose keys these are."""
@@ -39,7 +39,7 @@ class Now:
 
 
 class PackedStep:
-    def __init__(self, kernels: Kernels, batches: list[Batch], memories: list[Memory]) -> None:
+    def __init__(self, kernels: Kernels, batches: list[StepTokens], memories: list[Memory]) -> None:
         self.batch = batches[0]
         self._kernels = kernels
         self._batches = batches
@@ -69,7 +69,9 @@ class Survey:
     """A step of one token that only notes what each layer asks for."""
 
     def __init__(self, device: torch.device) -> None:
-        self.batch = Batch._make([torch.zeros(1, dtype=torch.int32, device=device)] * len(Batch._fields))
+        self.batch = StepTokens._make(
+            [torch.zeros(1, dtype=torch.int32, device=device)] * len(StepTokens._fields)
+        )
         self.specs: list[Spec] = []
         self._attentions: list[tuple[int, Paged]] = []
 

@@ -63,7 +63,7 @@ def test_preemption_changes_no_answer(expected, device, overlap, monkeypatch):
     preempted, preempt = [], Scheduler.preempt
     monkeypatch.setattr(Scheduler, "preempt", lambda *arguments: preempted.append(preempt(*arguments)))
     engine = start_engine(tiny_model(), device, cache_tokens=400, max_model_len=400)
-    engine._backend._overlap = overlap
+    engine._stepper._overlap = overlap
     monkeypatch.setattr(Scheduler, "_likely_length", lambda _, sequence: len(sequence.tokens))
     assert choices(engine.run(busy_requests())) == expected
     assert preempted
@@ -73,7 +73,7 @@ def test_preemption_changes_no_answer(expected, device, overlap, monkeypatch):
 def test_steps_padded_into_fixed_buffers_change_no_answer(family, device):
     expected = choices(start_engine(tiny_model(family), device, eager=True).run(busy_requests()))
     engine = start_engine(tiny_model(family), device)
-    runner, cache = engine._backend._runner, engine._backend._scheduler.cache
+    runner, cache = engine._stepper._runner, engine._stepper._scheduler.cache
     if device == "cpu":
         room = Room(cache.pages.count, cache.states.pool.count)
         with torch.inference_mode():
@@ -125,7 +125,7 @@ def test_running_out_of_memory_shrinks_the_step(expected, backend, device):
 def watch_steps(engine, refuses):
     """The number of rows in each step from now on. A step whose number `refuses` runs out of memory."""
     generates = engine.info.kind == "generation"
-    owner, name = (engine._sampler, "draw") if generates else (engine._backend, "_forward")
+    owner, name = (engine._sampler, "draw") if generates else (engine._stepper, "_forward")
     compute, sizes = getattr(owner, name), []
 
     def watched(*arguments):
@@ -170,14 +170,14 @@ def test_steps_grow_back_once_there_is_memory_again_and_seldom_try_while_there_i
 def test_an_encoder_out_of_memory_shrinks_its_step_until_one_row_is_too_much():
     folder = tiny_model("bert", "reward")
     engine = start_engine(folder, max_step_tokens=2048)
-    forward = engine._backend._forward
+    forward = engine._stepper._forward
 
     def forward_few(requests):
         if sum(len(request.token_ids) for request in requests) > 330:
             raise torch.OutOfMemoryError
         return forward(requests)
 
-    engine._backend._forward = forward_few
+    engine._stepper._forward = forward_few
     requests = [Request(ids) for ids in mixed_prompts()]
     scores = [result.values for result in engine.run(requests)]
     np.testing.assert_allclose(scores, [reference_scores(folder, request) for request in requests], atol=1e-4)

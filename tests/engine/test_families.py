@@ -35,7 +35,7 @@ def assert_has_the_reference_logprobs(folder, prompt, choice):
 def test_samples_on_a_shared_prefix_keep_their_logprobs_through_preemption(family, device, monkeypatch):
     folder = tiny_model(family)
     engine = start_engine(folder, device, cache_tokens=136, max_model_len=136, backend="packed")
-    engine._backend._overlap = True
+    engine._stepper._overlap = True
     preempted, preempt = [], Scheduler.preempt
     monkeypatch.setattr(Scheduler, "preempt", lambda *arguments: preempted.append(preempt(*arguments)))
     monkeypatch.setattr(Scheduler, "_likely_length", lambda _, sequence: len(sequence.tokens))
@@ -145,7 +145,7 @@ def test_a_faulty_kernel_gives_way_to_its_twin_before_any_row_runs(name, fault, 
 
 def test_graphs_that_give_other_results_are_dropped(caplog):
     engine = start_engine(tiny_model())
-    runner, room = engine._backend._runner, packed.Room(engine._backend._scheduler.cache.pages.count, 0)
+    runner, room = engine._stepper._runner, packed.Room(engine._stepper._scheduler.cache.pages.count, 0)
 
     def capture_stale_buffers(graphs):
         graphs._steps = {size: step().clone for size, step in graphs._steps.items()}

@@ -12,7 +12,6 @@ from batchyard.engine.kernels import twins
 from batchyard.engine.kernels.interface import (
     NO_STATE,
     Attention,
-    Batch,
     Choosing,
     Convolution,
     Experts,
@@ -21,6 +20,7 @@ from batchyard.engine.kernels.interface import (
     Norm,
     Recurrence,
     Signals,
+    StepTokens,
     Tiling,
 )
 from batchyard.engine.requests import Request
@@ -133,7 +133,7 @@ def test_attend_over_pages(target, random, heads, kv_heads, size, how):
         Paged(heads, kv_heads, size), Tiling(tile_tokens, parallel_tiles=64, shared_tokens=256)
     )
     assert batch.parts.tolist() == [0, 0, 3, 3, 3, 3], "the step has a shared prefix and a split row"
-    batch = Batch(*(field.to(target.device) for field in batch))
+    batch = StepTokens(*(field.to(target.device) for field in batch))
     cache = random(120, 2, kv_heads, PAGE, size).transpose(0, 1)
     for chunk in chunks:  # what a page's last user left in it
         cache[:, chunk.holding.tables[0][-1], :, (chunk.end - 1) % PAGE + 1 :] = torch.nan
@@ -148,7 +148,7 @@ def test_attend_never_reads_a_page_behind_the_window(target, random):
     queries, cache = random(24, 2, 32), random(2, 6, 1, PAGE, 32)
     cache[:, 0] = torch.nan
     (batch,) = pack_chunks(chunks, layout_of(kind), {kind: target.kernels.tiling(2, 1, 32, queries.dtype)})
-    batch = Batch(*(field.to(target.device) for field in batch))
+    batch = StepTokens(*(field.to(target.device) for field in batch))
     assert_close(
         target.kernels.attend(queries, *cache, batch, how), twins.attend(queries, *cache, batch, how)
     )
@@ -168,7 +168,7 @@ def test_attend_within_whole_rows(target, random, how):
     requests = [Request((0,) * length) for length in (1, 7, 64, 150)]
     how, kind = how._replace(bias=None if how.bias is None else how.bias.to(target.device)), Paged(2, 2, 32)
     (batch,) = pack_whole(requests, layout_of(kind), {kind: target.kernels.tiling(2, 2, 32, queries.dtype)})
-    batch = Batch(*(field.to(target.device) for field in batch))
+    batch = StepTokens(*(field.to(target.device) for field in batch))
     expected = twins.attend(queries, keys, values, batch, how)
     assert_close(target.kernels.attend(queries, keys, values, batch, how), expected)
 
@@ -200,7 +200,7 @@ def recurrent_step(device):
     chunks, kind = [chunk_of(0, count, [0, 1], states) for count, *states in rows], Paged(1, 1, 16)
     (batch,) = pack_chunks(chunks, layout_of(kind), {kind: Tiling(16, 1, 0)})
     batch.counts[0] -= 1
-    return Batch(*(field.to(device) for field in batch)), 37
+    return StepTokens(*(field.to(device) for field in batch)), 37
 
 
 @pytest.mark.parametrize(("channels", "taps"), [(1100, 4), (7, 2)])

@@ -79,7 +79,7 @@ def test_a_short_row_passes_a_long_one_where_the_cache_allows_it(family, order):
 
 def test_a_row_that_has_ended_costs_the_others_no_row_and_no_column():
     engine, masks = start(tiny_model()), []
-    engine._backend._model.register_forward_pre_hook(
+    engine._stepper._model.register_forward_pre_hook(
         lambda _, __, inputs: masks.append(tuple(inputs["attention_mask"].shape)), with_kwargs=True
     )
     engine.add(0, greedy(random_ids(5), 4))
@@ -119,7 +119,7 @@ def test_running_out_of_memory_while_rows_join_changes_no_answer(failing_pass):
         if len(passes) == failing_pass:
             raise torch.OutOfMemoryError
 
-    engine._backend._model.model.layers[1].register_forward_pre_hook(fail_once)
+    engine._stepper._model.model.layers[1].register_forward_pre_hook(fail_once)
     for key, request in enumerate(requests):
         engine.add(key, request)
     results = drain(engine)

@@ -6,7 +6,6 @@ from torch import Tensor
 from ..interface import (
     MAX_PARTS,
     Attention,
-    Batch,
     Choosing,
     Convolution,
     Gate,
@@ -14,6 +13,7 @@ from ..interface import (
     Norm,
     Recurrence,
     Signals,
+    StepTokens,
     Tiling,
 )
 from .compiler import kernel
@@ -79,7 +79,7 @@ def store(keys: Tensor, values: Tensor, cache: LayerCache, slots: Tensor) -> Non
     )  # fmt: skip
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, how: Attention) -> Tensor:
+def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: StepTokens, how: Attention) -> Tensor:
     _, heads, head_size = queries.shape
     kv_heads, decoded = keys.shape[1], batch.parts.shape[0]
     out = queries.new_empty(queries.shape)
@@ -96,7 +96,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, how: Att
     return out
 
 
-def convolve(x: Tensor, how: Convolution, recent: Tensor, batch: Batch) -> Tensor:
+def convolve(x: Tensor, how: Convolution, recent: Tensor, batch: StepTokens) -> Tensor:
     out = x.new_empty(x.shape)
     kernel("recurrent.cpp", "convolve", x.dtype)(
         x,
@@ -113,7 +113,7 @@ def convolve(x: Tensor, how: Convolution, recent: Tensor, batch: Batch) -> Tenso
     return out
 
 
-def recur(signals: Signals, how: Recurrence, states: Tensor, batch: Batch) -> Tensor:
+def recur(signals: Signals, how: Recurrence, states: Tensor, batch: StepTokens) -> Tensor:
     tokens, heads, value_size = signals.values.shape
     out = signals.values.new_empty((tokens, heads * value_size))
     kernel("recurrent.cpp", "recur", out.dtype)(

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import MAX_PARTS, Attention, Batch, Tiling
+from ..interface import MAX_PARTS, Attention, StepTokens, Tiling
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 
@@ -55,7 +55,7 @@ def _processors() -> int:
     return int(torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count)
 
 
-def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: Batch, how: Attention) -> Tensor:
+def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: StepTokens, how: Attention) -> Tensor:
     _, heads, head_size = queries.shape
     kv_heads, decoded = keys.shape[1], batch.parts.shape[0]
     padded_size = max(16, triton.next_power_of_2(head_size))

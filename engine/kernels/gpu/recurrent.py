@@ -4,10 +4,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import Batch, Convolution, Recurrence, Signals
+from ..interface import Convolution, Recurrence, Signals, StepTokens
 
 
-def convolve(x: Tensor, how: Convolution, recent: Tensor, batch: Batch) -> Tensor:
+def convolve(x: Tensor, how: Convolution, recent: Tensor, batch: StepTokens) -> Tensor:
     taps, channels = how.weight.shape
     out = x.new_empty(x.shape)
     convolve_kernel[(len(batch.states), triton.cdiv(channels, 256))](
@@ -61,7 +61,7 @@ def convolve_kernel(
         tl.store(recent + (target * (TAPS - 1) + rows) * CHANNELS + channel, latest, kept)
 
 
-def recur(signals: Signals, how: Recurrence, states: Tensor, batch: Batch) -> Tensor:
+def recur(signals: Signals, how: Recurrence, states: Tensor, batch: StepTokens) -> Tensor:
     tokens, heads, value_size = signals.values.shape
     _, key_heads, key_size = signals.keys.shape
     out = signals.values.new_empty((tokens, heads * value_size))

@@ -1,4 +1,4 @@
-"""What the engine asks of a back end."""
+"""What the engine asks of whatever takes its steps. A back end has one that generates, and one that scores."""
 
 from typing import NamedTuple, Protocol
 
@@ -24,7 +24,7 @@ class Occupancy(NamedTuple):
     capacity: int
 
 
-class Backend(Protocol):
+class Stepper(Protocol):
     def add(self, pending: Pending) -> None:
         """Take a valid request, and finish it in some later step."""
 
