@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 GROUP_ROWS = 128  # that are tokenized together
 GROUP_BYTES = MIB // 2
 FEW_ROWS = 8  # so few that trying each costs less than loading the model once more
+FROZEN_SECONDS = 1  # between two checks: the whole process was held up, and no row is to blame
 RESULT_LIMITS = 4  # the rows in the engine may be expected to make this many results of the largest size
 
 
@@ -62,6 +63,7 @@ class HeldRows:
         self._closed = False
         self._failure: Exception | None = None
         self._busy_since: dict[str, float] = {}  # by thread
+        self._checked_at = self._awake_at = 0.0
         for loop in (self._prepare_some, self._collect_some):
             threading.Thread(target=self._repeat, args=(loop,), name=loop.__name__, daemon=True).start()
 
@@ -101,10 +103,12 @@ class HeldRows:
         """Raises if the worker cannot go on."""
         if self._failure:
             raise self._failure
-        if (
-            time.monotonic() - min([*self._busy_since.values()], default=float("inf"))
-            > self._settings.hang_seconds
-        ):
+        now = time.monotonic()
+        if now - self._checked_at > FROZEN_SECONDS:
+            self._awake_at = now
+        self._checked_at = now
+        since = max(min([*self._busy_since.values()], default=now), self._awake_at)
+        if now - since > self._settings.hang_seconds:
             raise TimeoutError(f"a row has held the worker up for {self._settings.hang_seconds:g} seconds")
 
     def close(self) -> None:
