@@ -108,6 +108,8 @@ def _describe(job: Job, progress: Progress) -> JobObject:
         input_column=spec.input_column,
         template=spec.template,
         system=spec.system,
+        system_template=spec.system_template,
+        schema=spec.schema,
         shape=spec.shape,
         output_column=spec.output_column,
         keep=spec.keep,

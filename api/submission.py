@@ -16,9 +16,10 @@ from ..protocol.exports import OutputOptions
 from ..protocol.jobs import FILE_OPTIONS, BatchRequest, JobKind, JobRequest, Submission, window_seconds
 from ..protocol.limits import past_limit
 from ..rows.spec import ENDPOINTS, JobSpec, Stage, format_of
-from ..rows.templates import check_template
+from ..rows.templates import check_braces, check_template
 from ..rows.values import read_object
 from ..stages.recipes import check_output, stages_for
+from ..stages.typed_answers import check_schema
 from ..store import files, jobs, models
 from ..store.job_records import Job, Terms
 from ..store.jobs import NewJob
@@ -27,6 +28,7 @@ from .dependencies import Service
 from .intake import tier_of
 
 ROWS_SEARCHED_FOR_MODEL = 1000
+_WITHOUT_TURNS = ("/v1/embeddings", "/v1/rerank", "/v1/score")
 _FIRST_FIELDS = frozenset(
     {
         "webhook_url",
@@ -122,19 +124,21 @@ def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stag
     check_output(kind, request)
     if request.template is not None:
         check_template(request.template)
-    if request.system is not None and endpoint in (
-        "/v1/completions",
-        "/v1/embeddings",
-        "/v1/rerank",
-        "/v1/score",
-    ):
-        raise RequestError(f"`system` needs a conversation, but {endpoint} takes plain text", param="system")
+    if request.system_template is not None:
+        check_braces(request.system_template, "system_template")
+    for name in ("system", "system_template"):
+        if getattr(request, name) is not None and endpoint in ("/v1/completions", *_WITHOUT_TURNS):
+            raise RequestError(f"`{name}` needs a conversation, but {endpoint} takes plain text", param=name)
+    if request.schema is not None:
+        if ENDPOINT_KINDS[endpoint] != "generation":
+            raise RequestError(f"`schema` needs generated answers, and this job is for {kind}", param="schema")
+        check_schema(request.schema, params)
     if request.response_columns is not None and endpoint != "/v1/rewards":
         message = (
             f"`response_columns` names the answers for /v1/rewards, but this job's rows go to {endpoint}"
         )
         raise RequestError(message, param="response_columns")
-    if request.drop_last_answer is not None and endpoint in ("/v1/embeddings", "/v1/rerank", "/v1/score"):
+    if request.drop_last_answer is not None and endpoint in _WITHOUT_TURNS:
         message = f"`drop_last_answer` needs a conversation, but {endpoint} takes plain text"
         raise RequestError(message, param="drop_last_answer")
     spec = JobSpec(
@@ -146,6 +150,8 @@ def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stag
         input_column=request.input_column,
         template=request.template,
         system=request.system,
+        system_template=request.system_template,
+        schema=request.schema,
         response_columns=request.response_columns,
         drop_last_answer=request.drop_last_answer,
         other_models=[other.name for other in models.list_all(service.database) if other.name != model.name],

@@ -20,6 +20,7 @@ from .errors import InputError, OptionError
 from .sources import InputFile, Source
 
 SAMPLE_ROWS = 1000
+_NAMING_COLUMNS = {"input_column", "template", "response_columns"}
 
 
 def check_rows(source: Source, request: Mapping[str, Any]) -> None:
@@ -46,9 +47,7 @@ def check_fields(request: Mapping[str, Any], settings: Settings) -> None:
 def _check_columns(file: InputFile, request: Mapping[str, Any], settings: Settings) -> None:
     warnings = Warnings()
     opened, rows = first_rows(file, SAMPLE_ROWS, request, settings, warnings)
-    columns = {
-        name: request[name] for name in request.keys() & {"input_column", "template", "response_columns"}
-    }
+    columns = {name: request[name] for name in request.keys() & _NAMING_COLUMNS}
     specs = [
         opened.described_in(JobSpec(kind, request["model"], endpoint, **columns))
         for kind in ([request["kind"]] if "kind" in request else ENDPOINTS)

@@ -19,6 +19,7 @@ from ..protocol.bodies import BODY_TYPES
 from ..protocol.exports import ExportQuery
 from ..protocol.jobs import JobRequest
 from .errors import OptionError
+from .option_files import with_contents
 
 Model = TypeVar("Model", bound=BaseModel)
 PathText = Annotated[
@@ -32,6 +33,8 @@ class ClientOptions(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     output: PathText | None = Field(None, description="A .jsonl, .csv or .parquet file for the results.")
+    template_file: PathText | None = Field(None, description="A file that holds the `template`.")
+    system_file: PathText | None = Field(None, description="A file that holds the `system_template`.")
     restart: bool = Field(False, description="Drop an interrupted run's results.")
 
 
@@ -103,7 +106,7 @@ class Options:
         """A keyword that is no option is a request field, which goes into `params`."""
         named = {*JOB_OPTIONS, *ExportQuery.model_fields, *ClientOptions.model_fields}
         refuse_unknown(keywords, named | REQUEST_FIELDS)
-        given = {name: value for name, value in keywords.items() if value is not None}
+        given = with_contents({name: value for name, value in keywords.items() if value is not None})
         request = _as_json(JobRequest, given)
         if fields := {name: _json(name, value) for name, value in given.items() if name not in named}:
             request["params"] = _with_fields(request.get("params", {}), fields)

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..formats.tables import EXTRAS, Added
 from ..protocol.exports import OutputOptions
+from ..stages.typed_answers import typed_answer
 from .columns import JobColumns
 
 _SIDES = ("chosen", "rejected")
@@ -14,11 +15,15 @@ _SIDES = ("chosen", "rejected")
 
 class AnswerColumns:
     def __init__(self, columns: JobColumns, options: OutputOptions) -> None:
-        self._outputs = columns.outputs
+        self._outputs, self._typed = columns.outputs, columns.typed
         self._answers = columns.answers if options.shape == "columns" else "one"
         main = "logits" if "logits" in columns.outputs else columns.outputs[0]
         named = {main: options.output_column} if options.output_column else {}
         added = [Added(named.get(name, name), name, gives_way=name in EXTRAS) for name in columns.outputs]
+        if isinstance(self._typed, dict):
+            added += [Added(name, None, gives_way=True, shape=shape) for name, shape in self._typed.items()]
+        elif self._typed is not None:  # the answer has no fields, so its own column gets the type
+            added[0] = added[0]._replace(holds=None, shape=self._typed)
         if self._answers == "pair":
             added = [
                 each._replace(name=f"{side}_{each.name}", gives_way=True) for each in added for side in _SIDES
@@ -26,7 +31,11 @@ class AnswerColumns:
         self.added = [each._replace(listed=self._answers == "several") for each in added]
 
     def of_answer(self, answer: Mapping[str, Any]) -> list[Any]:
-        return [*map(answer.get, self._outputs)]
+        cells = [*map(answer.get, self._outputs)]
+        if self._typed is None:
+            return cells
+        value = typed_answer(answer["output"], self._typed)
+        return [*cells, *map((value or {}).get, self._typed)] if isinstance(self._typed, dict) else [value, *cells[1:]]
 
     def of_row(self, answers: Sequence[Mapping[str, Any]]) -> list[Any]:
         if self._answers == "one":

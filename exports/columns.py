@@ -5,6 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from ..formats.shapes import Shape
+from ..stages.typed_answers import shape_of
 from ..formats.surveys import Survey
 from ..formats.tables import EXTRAS
 from ..protocol.strict_json import load_own
@@ -23,6 +25,7 @@ class JobColumns:
     outputs: tuple[str, ...]
     views: Mapping[str, Survey]
     answers: Literal["one", "pair", "several"] = "one"  # to a row
+    typed: Shape = None  # of an answer, if the job has a schema
     has_envelopes: bool = False  # whose `custom_id` is not among the inputs
 
 
@@ -40,6 +43,7 @@ def columns_of_job(results: Results) -> JobColumns:
         outputs += ("logits",)
     seen = views["extras"].columns
     outputs += tuple(name for name in EXTRAS if name in seen)
+    typed = None if job.spec.schema is None else shape_of(job.spec.schema)
     has_envelopes = job.spec.batch or "custom_id" in seen or not inputs.columns
     types = {source.column_types for source in of_sources}
     return JobColumns(

@@ -2,6 +2,7 @@
 
 import json
 import re
+from warnings import filterwarnings
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -14,6 +15,9 @@ from .files import MAX_LIFETIME_SECONDS, ExpiresAfter
 from .resources import ApiObject, Page, Resource
 from .states import Status
 from .warnings import JobWarning
+
+# pydantic keeps a deprecated method of that name, which nothing here calls.
+filterwarnings("ignore", 'Field name "schema" in "Job(Request|Object)" shadows', UserWarning)
 
 JobKind = Literal["generation", "embedding", "reward", "best_of_n"]
 
@@ -92,6 +96,10 @@ class JobRequest(OutputOptions, Submission):
     input_column: str | None = Field(None, description="The one column to read. Unset: by the row's layout.")
     template: str | None = Field(None, description="A prompt over columns, such as `Translate: {text}`.")
     system: str | None = Field(None, description="A system message for rows that have none.")
+    system_template: str | None = Field(None, description="The same, with columns filled in.")
+    schema: Params | None = Field(  # type: ignore[assignment]
+        None, description="A JSON schema that answers are held to. Each of its fields gets a typed column."
+    )
     response_columns: list[str] | None = Field(
         None, max_length=1000, description="The answers that a reward job scores. Empty: the input alone."
     )
@@ -119,6 +127,8 @@ class JobRequest(OutputOptions, Submission):
             raise ValueError('give either "inputs" or "input_file_id"')
         if self.input_column is not None and self.template is not None:
             raise ValueError('give "input_column" or "template", not both')
+        if self.system is not None and self.system_template is not None:
+            raise ValueError('give "system" or "system_template", not both')
         if self.inputs and (used := [name for name in FILE_OPTIONS if getattr(self, name)]):
             raise ValueError(f'"{used[0]}" is for a file, and not for "inputs"')
         return self
@@ -194,6 +204,8 @@ class JobObject(Resource):
     input_column: str | None
     template: str | None
     system: str | None
+    system_template: str | None = None
+    schema: dict[str, Any] | None = None  # type: ignore[assignment]
     response_columns: list[str] | None = None
     drop_last_answer: bool | None = None
     column_names: list[str] | None = None

@@ -14,7 +14,7 @@ from .layouts.rewards import reward_body
 from .layouts.turns import as_messages, is_conversation
 from .layouts.unused import remark_on_unused
 from .spec import JobSpec
-from .templates import column, list_columns
+from .templates import column, columns_in, list_columns
 
 
 def bare_request(
@@ -23,6 +23,11 @@ def bare_request(
     cells, endpoint = Cells(columns, remarks), spec.endpoint
     if endpoint in ("/v1/rerank", "/v1/score"):
         return endpoint, _ranking_body(cells, spec, max_length)
+    if spec.system_template is not None:
+        named = {name.lower() for name in columns_in(spec.system_template, cells.columns)}
+        cells.used |= named - {*table.SYSTEM_COLUMNS}
+        for name in named.intersection(table.SYSTEM_COLUMNS):  # which would otherwise replace the template
+            del cells.names[name]
     prompt = prompts.find_prompt(cells, spec, max_length)
     if endpoint == "/v1/rewards":
         body = reward_body(cells, prompt, spec)
@@ -42,7 +47,8 @@ def _generation_request(cells: Cells, found: Prompt | None, spec: JobSpec) -> tu
     if raw and (spec.endpoint_fixed or not is_conversation(value)):
         return spec.endpoint, {"prompt": _plain_text(cells, prompt, value)}
     value, fields = in_context(cells, prompt, value)
-    if spec.system is not None and not cells.used.isdisjoint(table.SYSTEM_COLUMNS) and not prompt.named:
+    has_system = spec.system is not None or spec.system_template is not None
+    if has_system and not cells.used.isdisjoint(table.SYSTEM_COLUMNS) and not prompt.named:
         cells.remark(
             "own_system", "the row has a system column, which is used in place of the job's `system`"
         )

@@ -11,10 +11,11 @@ from ..protocol.errors import RequestError
 from ..protocol.limits import Limits
 from ..protocol.warnings import Remark
 from .bare import bare_request
+from .layouts.own_results import unwrapped
 from .layouts.turns import as_messages, ends_with_answer
 from .lines import Row
 from .spec import ENDPOINTS, WITH_HEADER, JobSpec
-from .templates import columns_in
+from .templates import columns_in, render
 from .values import MeantValues, check_finite, read_object
 
 ENVELOPE_KEYS = frozenset({"custom_id", "method", "url", "body"})
@@ -50,16 +51,22 @@ def parse_row(row: Row, spec: JobSpec, limits: Limits) -> ParsedRow:
         else:
             columns = None if stored is row.data else stored
             endpoint, body = bare_request(fields, spec, limits.max_line_bytes, remarks)
-            if spec.system and (named := [name for name in columns_in(spec.system) if name in fields]):
-                message = (
-                    f"`system` is sent as it is, so {{{named[0]}}} is not filled in; `template` would be"
-                )
-                remarks.append(Remark("literal_system", message))
+            if spec.system and (named := columns_in(spec.system, fields)):
+                message = f"`system` is sent as it is, so {{{named[0]}}} is not filled in"
+                remedy = "`system_template` (--system-file) would fill it"
+                remarks.append(Remark("literal_system", f"{message}; {remedy}"))
         if isinstance(fields, MeantValues):
             check_finite(body)
         body = with_params(body, spec.params) | {"model": spec.model}
         if spec.system is not None:
             body = _with_system(endpoint, body, spec.system)
+        elif spec.system_template is not None:
+            system = render(
+                spec.system_template, unwrapped(fields), limits.max_line_bytes, remarks, "system_template"
+            )
+            body = _with_system(endpoint, body, system)
+        if spec.schema is not None:
+            body = _with_schema(endpoint, body, spec.schema)
     except RequestError as error:
         return ParsedRow(row.index, row.line, custom_id, columns, spec.endpoint, {}, _explained(error, spec))
     return ParsedRow(row.index, row.line, custom_id, columns, endpoint, body, None, remarks)
@@ -135,6 +142,16 @@ _INPUT_FIELDS = {
     "/v1/rerank": ["query"],
     "/v1/score": [first for first, _ in SCORE_NAMES],
 }
+
+
+def _with_schema(endpoint: Endpoint, body: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
+    text = body["text"] if isinstance(body.get("text"), dict) else {}
+    if "response_format" in body or text.get("format"):
+        raise RequestError("the row has a format of its own, and its job has a `schema`", param="schema")
+    named = {"name": "answer", "schema": schema}
+    if endpoint == "/v1/responses":
+        return body | {"text": text | {"format": {"type": "json_schema", **named}}}
+    return body | {"response_format": {"type": "json_schema", "json_schema": named}}
 
 
 def _with_system(endpoint: Endpoint, body: dict[str, Any], system: str) -> dict[str, Any]:

@@ -53,6 +53,8 @@ class JobSpec:
     input_column: str | None = None
     template: str | None = None
     system: str | None = None
+    system_template: str | None = None
+    schema: dict[str, Any] | None = None
     response_columns: Sequence[str] | None = None
     drop_last_answer: bool | None = None
     other_models: Sequence[str] = ()  # served beside `model` when the job was made: a row for one means it

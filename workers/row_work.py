@@ -17,6 +17,7 @@ from ..settings import Settings
 from ..stages.operations import OPERATIONS, seed_of
 from ..stages.recipes import RECIPES
 from ..stages.records import Records
+from ..stages.typed_answers import check_answers
 from ..store.job_records import Tally
 from ..store.leases import Lease, Leased
 from ..store.outcomes import Advance, Failed, Finished, Outcome
@@ -119,6 +120,8 @@ class Workshop:
 
     def _finished(self, work: RowWork, records: Records) -> Finished:
         [record], job = records, work.lease.job
+        if job.spec.schema is not None:
+            check_answers(record["reply"], job.spec.schema)
         reply, vectors = self._dump(record["reply"]), record.get("vectors")
         result = results.succeeded(work.parsed, reply, vectors)
         size = None if vectors else line_bytes(job.id, result, work.row, len(reply))

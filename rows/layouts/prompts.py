@@ -34,7 +34,7 @@ class Prompt:
 
 def find_prompt(cells: Cells, spec: JobSpec, max_length: int) -> Prompt | None:
     if spec.template is not None:
-        cells.used.update(name.lower() for name in columns_in(spec.template))
+        cells.used.update(name.lower() for name in columns_in(spec.template, cells.columns))
         return Prompt(render(spec.template, cells.columns, max_length, cells.remarks), named=True)
     if spec.input_column is not None:
         return None if names_no_prompt(cells, spec) else _named(cells, spec.input_column, spec)
