@@ -1,6 +1,7 @@
 """The one door for jobs, batches, retries and single requests."""
 
 import hashlib
+import json
 import logging
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
@@ -13,6 +14,7 @@ from ..coordinator.planning import lack_of_room
 from ..formats.surveys import Survey
 from ..processes.tickets import PLAN_QUEUE, Tickets, model_queue
 from ..protocol.errors import RequestError
+from ..protocol.jobs import RetryRequest
 from ..protocol.states import Status
 from ..protocol.warnings import Warnings
 from ..rows.lines import Row
@@ -25,6 +27,7 @@ from ..store.jobs import NewJob
 from ..store.plans import Claim, Plan
 from ..store.rows import Waiting
 from ..store.sources import NewSource
+from .retries import changed
 
 log = logging.getLogger(__name__)
 
@@ -68,9 +71,22 @@ class Intake:
         self._announce(job, live_workers)
         return job
 
-    def retry(self, owner: str, job_id: str, outranks: bool = False, key: str | None = None) -> Job:
+    def retry(
+        self,
+        owner: str,
+        job_id: str,
+        outranks: bool = False,
+        key: str | None = None,
+        changes: RetryRequest | None = None,
+    ) -> Job:
         """A new job of the rows that failed or never ran, with their indices and seeds."""
-        digest = hashlib.sha256(f"retry {job_id}".encode()).hexdigest() if key else None
+        changes = changes or RetryRequest()
+        asked = json.dumps(["retry", job_id, dict(changes)], sort_keys=True)
+        digest = hashlib.sha256(asked.encode()).hexdigest() if key else None
+        spec, stages = changed(jobs.get(self.database, owner, job_id), changes, self.settings.max_n)
+        for stage in stages:
+            if stage.param in changes.params:
+                self._require(stage)
         with self.database.write() as connection:
             old = jobs.find(connection, owner, job_id, lock=True)
             if earlier := jobs.repeated(connection, owner, key, digest):
@@ -81,9 +97,7 @@ class Intake:
             terms = replace(old.terms, retry_of=old.id, tier=tier_of(old.terms.priority, outranks))
             window_seconds = old.times.expires_at and old.times.expires_at - old.times.created_at
             copies = sources.for_retry(connection, old.number)
-            new = NewJob(
-                owner, old.spec, old.stages, terms, copies, window_seconds, key, digest, seed=old.seed
-            )
+            new = NewJob(owner, spec, stages, terms, copies, window_seconds, key, digest, seed=old.seed)
             job = self._create(connection, new, [], None)
         self._announce(job)
         log.info("job accepted", extra={"job": job.id, "owner": job.owner, "model": job.spec.model})

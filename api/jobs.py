@@ -3,9 +3,18 @@
 from dataclasses import asdict
 from typing import Annotated
 
-from fastapi import APIRouter, Depends, Header
+from fastapi import APIRouter, Depends, Header, Query
 
-from ..protocol.jobs import BatchRequest, DeletedJob, ErrorGroup, JobObject, JobRequest, ThroughputPoint
+from ..protocol.jobs import (
+    BatchRequest,
+    DeletedJob,
+    ErrorGroup,
+    JobFilter,
+    JobObject,
+    JobRequest,
+    RetryRequest,
+    ThroughputPoint,
+)
 from ..protocol.resources import Page, WholeList
 from ..store import jobs, reports
 from ..store.job_records import Job
@@ -19,6 +28,11 @@ IdempotencyKey = Annotated[
     str | None,
     Header(max_length=255, description="Repeating a request with the same key returns the same job."),
 ]
+
+
+class JobQuery(JobFilter):
+    after: After = None
+    limit: Limit = 20
 
 
 def _own_job(job_id: str, database: Db, owner: Owner) -> Job:
@@ -52,11 +66,11 @@ def create_batch(
 
 @router.get("/jobs")
 @router.get("/batches", name="list_batches")
-def list_jobs(database: Db, owner: Owner, after: After = None, limit: Limit = 20) -> Page[JobObject]:
+def list_jobs(database: Db, owner: Owner, query: Annotated[JobQuery, Query()]) -> Page[JobObject]:
     """Newest first."""
-    return Page[JobObject].of(
-        describe_all(database, reports.list_jobs(database, owner, after, limit + 1)), limit
-    )
+    only = query.model_dump(include={*JobFilter.model_fields})
+    found = reports.list_jobs(database, owner, query.after, query.limit + 1, **only)
+    return Page[JobObject].of(describe_all(database, found), query.limit)
 
 
 @router.get("/jobs/{job_id}")
@@ -74,10 +88,17 @@ def cancel_job(job_id: str, database: Db, owner: Owner) -> JobObject:
 
 @router.post("/jobs/{job_id}/retry", status_code=202)
 def retry_job(
-    job_id: str, service: Parts, owner: Owner, outranks: Outranks, idempotency_key: IdempotencyKey = None
+    job_id: str,
+    service: Parts,
+    owner: Owner,
+    outranks: Outranks,
+    changes: RetryRequest | None = None,
+    idempotency_key: IdempotencyKey = None,
 ) -> JobObject:
     """Makes a new job of the failed and unfinished rows, which keep their indices and seeds."""
-    return describe(service.database, service.intake.retry(owner, job_id, outranks, idempotency_key or None))
+    return describe(
+        service.database, service.intake.retry(owner, job_id, outranks, idempotency_key or None, changes)
+    )
 
 
 @router.delete("/jobs/{job_id}")

@@ -1,5 +1,6 @@
 """A job's results: page by page while it runs, or whole as a download."""
 
+from itertools import islice
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
@@ -13,9 +14,10 @@ from ..protocol.jobs import ResultPage
 from ..protocol.strict_json import dumps
 from ..rows.result_lines import index_in, line_of, result_id
 from ..settings import MIB
-from ..store import outputs
+from ..store import outputs, reports
 from ..store.database import Database
 from ..store.job_records import Job
+from ..store.outputs import Wanted
 from .dependencies import After, Config, Db, Limit
 from .jobs import OwnJob
 
@@ -36,6 +38,8 @@ def list_results(
     include_input: Annotated[
         bool, Query(description="Adds `input`, the request that each row made.")
     ] = False,
+    status: Literal["succeeded", "failed"] | None = None,
+    index: Annotated[int | None, Query(ge=0, lt=2**31, description="Only this row's result.")] = None,
 ) -> Response:
     """In order of completion. Following `after=last_id` never skips or repeats a row, even mid-job."""
     results = Results(database, job, settings)
@@ -45,7 +49,9 @@ def list_results(
         ready = range(_seq_of(database, job, after) + 1 if after else 1, job.last_seq + 1)
     lines: list[bytes] = []
     ids, size = [], 0
-    for entry in results.by_seq(ready[:limit], with_rows=include_input):
+    wanted = Wanted(ready, limit + 1, None if status is None else status == "succeeded", index)
+    entries = results.by_seq(wanted, with_rows=include_input)
+    for entry in islice(entries, limit):
         line = line_of(job.id, entry.result, entry.row)
         lines.append(
             b'%s,"input":%s}' % (line[:-1], dumps(results.parsed(entry).body)) if include_input else line
@@ -53,7 +59,7 @@ def list_results(
         ids.append(result_id(job.id, entry.result.index))
         if (size := size + len(lines[-1])) > PAGE_BYTES:
             break
-    has_more = len(lines) < len(ready)
+    has_more = next(entries, None) is not None
     rest = {"has_more": has_more, "first_id": ids[0] if ids else None, "last_id": ids[-1] if ids else after}
     page = b'{"object":"list","data":[%s],%s' % (b",".join(lines), dumps(rest)[1:])
     return Response(page, media_type="application/json")
@@ -72,7 +78,8 @@ def export_results(
 ) -> StreamingResponse:
     """In input order. Of a running job, the rows that are finished so far."""
     format = query.format or "jsonl"
-    chunks = export_chunks(Results(database, job, settings), format, query)
+    retries = reports.retries_of(database, job) if query.merged else ()
+    chunks = export_chunks(Results(database, job, settings, retries=retries), format, query)
     disposition = f'attachment; filename="{job.id}{"_pairs" if query.pairs else ""}.{format}"'
     return StreamingResponse(
         chunks, media_type=MEDIA_TYPES[format], headers={"Content-Disposition": disposition}

@@ -131,7 +131,9 @@ def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stag
             raise RequestError(f"`{name}` needs a conversation, but {endpoint} takes plain text", param=name)
     if request.schema is not None:
         if ENDPOINT_KINDS[endpoint] != "generation":
-            raise RequestError(f"`schema` needs generated answers, and this job is for {kind}", param="schema")
+            raise RequestError(
+                f"`schema` needs generated answers, and this job is for {kind}", param="schema"
+            )
         check_schema(request.schema, params)
     if request.response_columns is not None and endpoint != "/v1/rewards":
         message = (

@@ -17,7 +17,7 @@ from ..client.options import (
     plain_type,
 )
 from ..protocol.exports import ExportQuery, OutputOptions
-from ..protocol.jobs import FILE_OPTIONS, JobRequest
+from ..protocol.jobs import FILE_OPTIONS, JobFilter, JobRequest, RetryRequest
 from .help import Flag
 from .terminal import warn
 
@@ -136,7 +136,11 @@ SERVED_JOB = flags_of(JobRequest, "Job", but=_NO_FLAG)
 FILE = flags_of(JobRequest, "File", only=FILE_OPTIONS)
 OUTPUT = flags_of(ClientOptions, "Output", only=["output"])
 EXPORT = flags_of(ExportQuery, "Output")
-JOB_EXPORT = flags_of(ExportQuery, "Output", but=JobRequest.model_fields)  # beside the job's own flags
+JOB_EXPORT = flags_of(
+    ExportQuery, "Output", but={*JobRequest.model_fields, "merged"}
+)  # beside a new job's flags
+JOB_FILTER = flags_of(JobFilter, "Filter")
+RETRY = [*flags_of(RetryRequest, "Changes"), *flags_of(ClientOptions, "Changes", only=["template_file"])]
 OWN = flags_of(ClientOptions, "Job", but=["output", "restart"])
 RESTART = flags_of(ClientOptions, "Job", only=["restart"])
 MODEL = flags_of(ModelFlags, "Model")

@@ -1,6 +1,6 @@
 """A look at an input's first rows, which finds the commonest mistakes before an upload or a model's load."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from itertools import islice
 from typing import Any
@@ -9,29 +9,49 @@ from ..formats.errors import FileError
 from ..formats.reading import OpenFile, open_file
 from ..protocol.bodies import BODY_TYPES, check_params
 from ..protocol.errors import RequestError
+from ..protocol.exports import OutputOptions
 from ..protocol.jobs import FILE_OPTIONS
+from ..protocol.strict_json import load_own
 from ..protocol.warnings import Warnings
 from ..rows.lines import Row
 from ..rows.parsing import parse_row
 from ..rows.spec import ENDPOINTS, FileOptions, JobSpec, format_of
+from ..rows.templates import check_braces, check_template, list_columns
 from ..settings import Settings
+from ..stages.recipes import check_output
+from ..stages.typed_answers import check_schema
 from .environment import read_settings
 from .errors import InputError, OptionError
 from .sources import InputFile, Source
 
 SAMPLE_ROWS = 1000
-_NAMING_COLUMNS = {"input_column", "template", "response_columns"}
+_NAMING_COLUMNS = {"input_column", "template", "system_template", "response_columns"}
 
 
 def check_rows(source: Source, request: Mapping[str, Any]) -> None:
     """Refuses rows that all lack their input, whatever kind the model turns out to be."""
     settings = read_settings()
     for file in source.files[:1]:
-        _check_columns(file, request, settings)
+        _check_columns(
+            file, request, settings, keep=request.get("keep", ()) if len(source.files) == 1 else ()
+        )
 
 
 def check_fields(request: Mapping[str, Any], settings: Settings) -> None:
-    """Refuses `params` that no route takes. The API would too, but only once the model has loaded."""
+    """Refuses what the API would too, but only once the model has loaded."""
+    _check_params(request, settings)
+    try:
+        if "template" in request:
+            check_template(request["template"])
+        check_braces(request.get("system_template", ""), "system_template")
+        if "schema" in request:
+            check_schema(request["schema"], request.get("params", {}))
+        check_output(request.get("kind", "generation"), OutputOptions.model_validate(request))
+    except RequestError as refusal:
+        raise OptionError(refusal.message) from None
+
+
+def _check_params(request: Mapping[str, Any], settings: Settings) -> None:
     params = {name: value for name, value in request.get("params", {}).items() if name != "reward_model"}
     routes = ENDPOINTS[request["kind"]] if "kind" in request else BODY_TYPES
     refusals = []
@@ -44,7 +64,9 @@ def check_fields(request: Mapping[str, Any], settings: Settings) -> None:
     raise OptionError(refusals[0])
 
 
-def _check_columns(file: InputFile, request: Mapping[str, Any], settings: Settings) -> None:
+def _check_columns(
+    file: InputFile, request: Mapping[str, Any], settings: Settings, keep: Sequence[str]
+) -> None:
     warnings = Warnings()
     opened, rows = first_rows(file, SAMPLE_ROWS, request, settings, warnings)
     columns = {name: request[name] for name in request.keys() & _NAMING_COLUMNS}
@@ -58,6 +80,11 @@ def _check_columns(file: InputFile, request: Mapping[str, Any], settings: Settin
     if first and all(error and error.code == "missing_column" for error in (first, *errors)):
         causes = [f"- line {warning.first_line}: {warning.message}" for warning in warnings]
         raise InputError(" ".join([f"{file.place}: {first.message}", *causes]))
+    if keep and (len(rows) < SAMPLE_ROWS or opened.file_format != "jsonl"):  # or a later line may have it
+        own = (parse_row(row, specs[0], settings).columns or row.data for row in rows)
+        names = dict.fromkeys(name for line in own for name in load_own(line))
+        if missing := [name for name in keep if name not in names]:
+            raise OptionError(f"`keep` names {missing[0]!r}, but {file.place} has {list_columns(names)}.")
 
 
 def first_rows(

@@ -10,7 +10,7 @@ from .connection import Connection
 from .errors import BatchyardError
 from .job import Job, job_path, only_once
 from .kinds import Items, Model, Paths, Table
-from .options import RUN_ONLY, refuse_misplaced
+from .options import RUN_ONLY, job_filter, refuse_misplaced
 from .orders import Order, order_of
 from .progress import Progress, one_line, progress_for
 from .sources import InputFile
@@ -106,9 +106,11 @@ class Client:
         """The job with this id."""
         return Job(self._connection, JobObject(**self._connection.call("GET", job_path(job_id))))
 
-    def jobs(self) -> Iterator[Job]:
-        """Your jobs, newest first."""
-        query: dict[str, Any] = {"limit": PAGE_SIZE}
+    def jobs(
+        self, *, search: str | None = None, status: str | None = None, model: str | None = None
+    ) -> Iterator[Job]:
+        """Your jobs, newest first. `search` is a part of an id, a name or other metadata, in any case."""
+        query = {"limit": PAGE_SIZE} | job_filter({"search": search, "status": status, "model": model})
         while True:
             page = self._connection.call("GET", "jobs", params=query)
             yield from (Job(self._connection, JobObject(**info)) for info in page["data"])

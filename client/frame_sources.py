@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from ..formats.column_names import side_by_side, superseded
 from ..rows.templates import list_columns
+from ..stages.typed_answers import shape_of
 from .errors import InputError, OptionError, writing
 from .frames import Frame, PandasFrame, frame_of
 from .sources import InputFile, Source
@@ -33,12 +34,14 @@ class FrameSource(Source):
             return self.frame.of_table(results)
         places = results[PLACE].to_pylist()
         ours = results.column_names[results.column_names.index(PLACE) :]
-        added = results.select([name for name in ours if name not in _OF_NO_USE])
+        typed = shape_of(options["schema"]) if "schema" in options else None
+        fields = {name for name in (typed if isinstance(typed, dict) else ()) if f"output.{name}" not in ours}
+        added = results.select([name for name in ours if name in fields or name not in _OF_NO_USE])
         own, stale = self.frame.names, superseded(self.frame.names, added.column_names)
         if missing := [name for name in options.get("keep", ()) if name not in own]:
             raise OptionError(f"`keep` names {missing[0]!r}, but the rows have {list_columns(own)}.")
         kept = [name for name in own if (name in options["keep"] if "keep" in options else name not in stale)]
-        firm = _FIXED | {options.get("output_column")}
+        firm = _FIXED - fields | {options.get("output_column")}
         header = side_by_side(kept, [(name, name not in firm) for name in added.column_names], numbered=True)
         theirs, names = dict(zip(kept, header, strict=False)), header[len(kept) :]
         whole = places == list(range(len(self.frame.rows)))

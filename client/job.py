@@ -17,7 +17,7 @@ from ..protocol.warnings import JobWarning
 from .connection import LONG_PATIENCE_SECONDS, Connection, Retries
 from .destinations import Destination, destination_of
 from .errors import FailedRowsWarning, InputError, UnavailableError
-from .options import export_query, refuse_unknown
+from .options import export_query, refuse_unknown, retry_request
 from .orders import Order
 from .progress import Progress, describe, describe_warning, progress_for
 from .transfers import download
@@ -106,9 +106,14 @@ class Job:
         self.info = JobObject(**self._connection.call("POST", f"{self._path}/cancel"))
         return self
 
-    def retry(self) -> "Job":
-        """Starts a new job of the rows that failed or never ran."""
-        info = self._connection.call("POST", f"{self._path}/retry", headers=only_once())
+    def retry(self, **changes: Any) -> "Job":
+        """Starts a new job of the rows that failed or never ran.
+
+        It takes another `template`, `template_file` or `input_column`, and request fields such as `max_tokens`.
+        This job's results with `merged=True` then have the retry's in place of the failures.
+        """
+        request = retry_request(changes)
+        info = self._connection.call("POST", f"{self._path}/retry", json=request, headers=only_once())
         return Job(self._connection, JobObject(**info), self._order, self._progress)
 
     def delete(self) -> None:
@@ -176,16 +181,19 @@ class Job:
         received = pa.BufferOutputStream()
         for chunk in self._ran().export(**query | {"format": "parquet"}):
             received.write(chunk)
-        self._warn_of_failures()
-        return pq.read_table(pa.BufferReader(received.getvalue()))
+        table = pq.read_table(pa.BufferReader(received.getvalue()))
+        if not query.get("merged"):
+            self._warn_of_failures()
+        elif "error" in table.column_names and (causes := table["error"].drop_null()):
+            _warn_of(len(causes), len(table), causes[0].as_py())
+        return table
 
     def _warn_of_failures(self) -> None:
         counts = self.info.request_counts
         if unanswered := counts.total - counts.completed:
             commonest = self.errors()[:1] if counts.failed else []
             cause = commonest[0].message if commonest else f"the job was {self.info.status}"
-            message = f'{unanswered:,} of {counts.total:,} rows have "error" set, such as for: {cause}'
-            warnings.warn(message, FailedRowsWarning, stacklevel=_depth_of_caller())
+            _warn_of(unanswered, counts.total, cause)
 
     def _ran(self) -> Self:
         info = self.wait().info
@@ -202,6 +210,11 @@ def job_path(job_id: str) -> str:
 def only_once() -> dict[str, str]:
     """Headers with which a call that is tried again still makes one job."""
     return {"Idempotency-Key": uuid.uuid4().hex}
+
+
+def _warn_of(failed: int, total: int, cause: str) -> None:
+    message = f'{failed:,} of {total:,} rows have "error" set, such as for: {cause}'
+    warnings.warn(message, FailedRowsWarning, stacklevel=_depth_of_caller())
 
 
 def _depth_of_caller() -> int:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, overload
 
 from ..engine.model_info import EngineOptions
 from ..protocol.errors import RequestError
+from ..protocol.exports import OutputOptions
 from ..protocol.states import Status
 from .client import Client
 from .environment import read_settings
@@ -90,6 +91,9 @@ def running(order: Order, flags: EngineOptions, settings: "Settings", progress: 
 
     models, request = _models(order.options.request, flags), order.options.request
     check_fields(request, settings)
+    # These are left to the export, so that a run resumes after they are mended.
+    request = {name: value for name, value in request.items() if name not in OutputOptions.model_fields}
+    order = replace(order, options=replace(order.options, request=request))
     with run_folder(settings.data_dir, run_name(order, flags), order.options.own.restart) as folder:
         used_before = (folder / DATABASE).exists()
         with private_stack(_private(settings, folder, flags), progress) as (stack, client):

@@ -49,7 +49,9 @@ def _schema(given: object) -> object:
         try:
             return given.model_json_schema(schema_generator=_OnlyItsFields)
         except PydanticUserError as error:
-            raise OptionError(f"`schema` cannot be written as JSON: {error.message.splitlines()[0]}") from None
+            raise OptionError(
+                f"`schema` cannot be written as JSON: {error.message.splitlines()[0]}"
+            ) from None
     if not isinstance(given, str | os.PathLike):
         raise OptionError("`schema` must be a pydantic class, a dict or a file's name.")
     try:

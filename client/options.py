@@ -17,7 +17,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 from ..engine.model_info import Backend, Dtype, EngineOptions, Kind
 from ..protocol.bodies import BODY_TYPES
 from ..protocol.exports import ExportQuery
-from ..protocol.jobs import JobRequest
+from ..protocol.jobs import JobFilter, JobRequest, RetryRequest
 from .errors import OptionError
 from .option_files import with_contents
 
@@ -112,6 +112,22 @@ class Options:
             request["params"] = _with_fields(request.get("params", {}), fields)
         _checked(JobRequest, {"input_file_id": "", **request})
         return cls(request, export_query(given), _checked(ClientOptions, given))
+
+
+def retry_request(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    named = {*RetryRequest.model_fields, "template_file"}
+    refuse_unknown(keywords, named | REQUEST_FIELDS - JOB_OPTIONS)
+    given = with_contents({name: value for name, value in keywords.items() if value is not None})
+    request = _as_json(RetryRequest, given)
+    if fields := {name: _json(name, value) for name, value in given.items() if name not in named}:
+        request["params"] = _with_fields(request.get("params", {}), fields)
+    _checked(RetryRequest, request)
+    return request
+
+
+def job_filter(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    _checked(JobFilter, query := _as_json(JobFilter, keywords))
+    return query
 
 
 def export_query(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -35,7 +35,11 @@ class AnswerColumns:
         if self._typed is None:
             return cells
         value = typed_answer(answer["output"], self._typed)
-        return [*cells, *map((value or {}).get, self._typed)] if isinstance(self._typed, dict) else [value, *cells[1:]]
+        return (
+            [*cells, *map((value or {}).get, self._typed)]
+            if isinstance(self._typed, dict)
+            else [value, *cells[1:]]
+        )
 
     def of_row(self, answers: Sequence[Mapping[str, Any]]) -> list[Any]:
         if self._answers == "one":

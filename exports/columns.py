@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..formats.shapes import Shape
-from ..stages.typed_answers import shape_of
 from ..formats.surveys import Survey
 from ..formats.tables import EXTRAS
 from ..protocol.strict_json import load_own
@@ -14,6 +13,7 @@ from ..rows.layouts.table import PAIR, PAIRS
 from ..rows.result_lines import columns_of
 from ..rows.spec import JobSpec
 from ..stages.recipes import RECIPES
+from ..stages.typed_answers import shape_of
 from ..store import sources
 from .reading import Results
 
@@ -30,14 +30,18 @@ class JobColumns:
 
 
 def columns_of_job(results: Results) -> JobColumns:
-    job, inputs = results.job, Survey()
-    of_sources = sources.columns_of(results.database, job.number)
-    if job.output is None:
-        inputs, views = _read_through(results)
-    else:
-        views = defaultdict(Survey, job.output.surveys)
-        for source in of_sources:
+    job, inputs, views = results.job, Survey(), defaultdict[str, Survey](Survey)
+    of_sources: list[sources.Columns] = []
+    for each in (job, *results.retries):
+        found = sources.columns_of(results.database, each.number)
+        of_sources = max(of_sources, found, key=len)  # a retry reads the files that its job never reached
+        if each.output is None:
+            _read_through(Results(results.database, each, results.limits), inputs, views)
+            continue
+        for source in found:
             inputs.extend(source.survey)
+        for name, survey in each.output.surveys.items():
+            views[name].extend(survey)
     outputs = RECIPES[job.spec.kind].columns
     if job.spec.kind == "reward" and job.provenance.get(job.spec.model, {}).get("output_size", 1) > 1:
         outputs += ("logits",)
@@ -52,6 +56,7 @@ def columns_of_job(results: Results) -> JobColumns:
         outputs,
         views,
         _answers(job.spec, inputs, seen),
+        typed,
         has_envelopes,
     )
 
@@ -70,14 +75,12 @@ def _answers(spec: JobSpec, inputs: Survey, seen: Collection[str]) -> Literal["o
     return "several" if asked > 1 or "two_answers" in seen else "one"
 
 
-def _read_through(results: Results) -> tuple[Survey, defaultdict[str, Survey]]:
+def _read_through(results: Results, inputs: Survey, views: defaultdict[str, Survey]) -> None:
     """For a job that an earlier version began, and so has no surveys."""
-    inputs, views = Survey(), defaultdict[str, Survey](Survey)
-    for entry in Results(results.database, results.job, results.limits).in_order(with_rows=True):
+    for entry in results.in_order(with_rows=True):
         inputs.add(load_own(columns_of(entry.result, entry.row)))
         if entry.result.cause is None:
             row, reply = results.parsed(entry), entry.result.values()
             for name, view in RECIPES[results.job.spec.kind].views.items():
                 if (cells := view(row, reply)) is not None:
                     views[name].add(cells)
-    return inputs, views

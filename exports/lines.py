@@ -8,7 +8,7 @@ from .reading import EVERY_FATE, Results
 
 
 def result_lines(results: Results, fates: Collection[Fate] = EVERY_FATE) -> Iterator[bytes]:
-    return (line_of(results.job.id, entry.result, entry.row) for entry in results.in_order(fates))
+    return (line_of(entry.job.id, entry.result, entry.row) for entry in results.in_order(fates))
 
 
 def file_lines(results: Results, file_id: str, max_n: int) -> Iterator[bytes]:

@@ -26,3 +26,4 @@ class ExportQuery(OutputOptions):
 
     format: ExportFormat | None = Field(None, description="Unset: by the output's name, or else jsonl.")
     pairs: bool = Field(False, description="A best-of-n job as `prompt`, `chosen`, `rejected`.")
+    merged: bool = Field(False, description="With the results of the job's retries, and of theirs.")

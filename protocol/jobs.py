@@ -2,10 +2,10 @@
 
 import json
 import re
-from warnings import filterwarnings
 from typing import Annotated, Any, Literal, Self
+from warnings import filterwarnings
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from .bodies import Endpoint, full_path
 from .bodies.fields import Fields
@@ -132,6 +132,28 @@ class JobRequest(OutputOptions, Submission):
         if self.inputs and (used := [name for name in FILE_OPTIONS if getattr(self, name)]):
             raise ValueError(f'"{used[0]}" is for a file, and not for "inputs"')
         return self
+
+
+class RetryRequest(Fields):
+    """What a retry does otherwise than its job."""
+
+    params: Params = Field({}, description="Over the job's own. A null unsets one.")
+    input_column: str | None = Field(None, description="In place of the job's column or template.")
+    template: str | None = Field(None, description="In place of the job's template or column.")
+
+    @model_validator(mode="after")
+    def _one_input(self) -> Self:
+        if self.input_column is not None and self.template is not None:
+            raise ValueError('give "input_column" or "template", not both')
+        return self
+
+
+class JobFilter(BaseModel):
+    search: str | None = Field(
+        None, description="A part of the job's id, name or other metadata, in any case."
+    )
+    status: Status | None = Field(None, description="Only jobs that have this status, such as completed.")
+    model: str | None = Field(None, description="Only this model's jobs.")
 
 
 class RequestCounts(ApiObject):

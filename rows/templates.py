@@ -40,7 +40,11 @@ def columns_in(template: str, columns: Mapping[str, Any]) -> list[str]:
 
 
 def render(
-    template: str, columns: Mapping[str, Any], max_length: int, remarks: list[Remark], option: str = "template"
+    template: str,
+    columns: Mapping[str, Any],
+    max_length: int,
+    remarks: list[Remark],
+    option: str = "template",
 ) -> str:
     parts = _PLACEHOLDER.split(template)
     length = 0
@@ -75,7 +79,11 @@ def _reach(columns: Mapping[str, Any], path: str, option: str) -> Any:
         if isinstance(value, str):  # CSV holds lists and objects as JSON
             with suppress(RequestError):
                 value = loads(value.encode(errors="backslashreplace"), MAX_STEPS)
-        if isinstance(value, list) and (item := _ITEM.match(rest)) and -len(value) <= int(item[1]) < len(value):
+        if (
+            isinstance(value, list)
+            and (item := _ITEM.match(rest))
+            and -len(value) <= int(item[1]) < len(value)
+        ):
             value, rest = value[int(item[1])], rest[item.end() :]
         elif isinstance(value, dict) and rest[0] == "." and (key := _key_in(value, rest[1:])) is not None:
             value, rest = value[key], rest[1 + len(key) :]

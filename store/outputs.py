@@ -25,6 +25,8 @@ _RESULT = itemgetter(*map(results.columns.keys().index, FIELDS))
 
 
 class Fate(Enum):
+    """From the best to the worst."""
+
     SUCCEEDED = auto()
     FAILED = auto()
     UNFINISHED = auto()
@@ -36,6 +38,15 @@ class Stored(NamedTuple):
     row: Row | None  # only if it was asked for, or the result needs it
 
 
+class Wanted(NamedTuple):
+    """Which results a page of the live cursor has."""
+
+    seqs: range  # which may count down
+    limit: int
+    succeeded: bool | None = None
+    row: int | None = None  # an index
+
+
 def seq_of(database: Database, job: Job, index: int) -> int | None:
     query = select(results.c.seq).where(results.c.job == job.number, results.c.index == index)
     with database.read() as connection:
@@ -43,15 +54,17 @@ def seq_of(database: Database, job: Job, index: int) -> int | None:
     return seq
 
 
-def by_seq(database: Database, job: Job, wanted: range, with_rows: bool = False) -> Iterator[Stored]:
-    """`wanted` may count down."""
-    if not wanted:
+def by_seq(database: Database, job: Job, wanted: Wanted, with_rows: bool = False) -> Iterator[Stored]:
+    if not (seqs := wanted.seqs):
         return
-    query = select(results.c.index, results.c.size).where(
-        results.c.job == job.number, results.c.seq.between(min(wanted), max(wanted))
-    )
+    query = select(results.c.index, results.c.size).limit(wanted.limit)
+    query = query.where(results.c.job == job.number, results.c.seq.between(*sorted([seqs[0], seqs[-1]])))
+    if wanted.succeeded is not None:
+        query = query.where(results.c.cause.is_(None) if wanted.succeeded else results.c.cause.is_not(None))
+    if wanted.row is not None:
+        query = query.where(results.c.index == wanted.row)
     with database.read() as connection:
-        sizes = connection.execute(query.order_by(results.c.seq if wanted.step > 0 else results.c.seq.desc()))
+        sizes = connection.execute(query.order_by(results.c.seq if seqs.step > 0 else results.c.seq.desc()))
         pages, numbered = [*bulk.pages((index, size) for index, size in sizes)], _numbered(connection, job)
     for page in pages:
         yield from _load(database, job, numbered, page, with_rows)

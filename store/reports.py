@@ -1,11 +1,15 @@
 """Read-only summaries for people and monitors: job lists, progress, errors by cause, workers and backlog."""
 
 import json
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 
-from sqlalchemy import func, select
+from sqlalchemy import Connection, Select, func, select
 
+from ..protocol.states import Status
 from ..rows.results import unpack
 from .columns import NOW
 from .database import Database
@@ -14,6 +18,7 @@ from .tables import deliveries, delivery_attempts, jobs, results, shards, worker
 
 MAX_ERROR_GROUPS = 20
 THROUGHPUT_POINTS = 120
+SEARCH_PAGE = 1000
 
 _LISTED = ~jobs.c.deleted & ~jobs.c.hidden
 
@@ -47,10 +52,51 @@ class ListedWorker:
     live: bool
 
 
-def list_jobs(database: Database, owner: str, after: str | None, limit: int) -> list[Job]:
-    query = select(jobs).where(jobs.c.owner == owner, _LISTED).order_by(jobs.c.id.desc()).limit(limit)
+def list_jobs(
+    database: Database,
+    owner: str,
+    after: str | None,
+    limit: int,
+    *,
+    search: str | None = None,
+    status: Status | None = None,
+    model: str | None = None,
+) -> list[Job]:
+    query = select(jobs).where(jobs.c.owner == owner, _LISTED).order_by(jobs.c.id.desc())
+    query = query.where(
+        *(jobs.c[name] == value for name, value in (("status", status), ("model", model)) if value)
+    )
     with database.read() as connection:
-        return [Job.of(row) for row in connection.execute(query.where(jobs.c.id < after) if after else query)]
+        if search:
+            query = query.where(jobs.c.id.in_([*islice(_matches(connection, query, after, search), limit)]))
+        query = query.where(jobs.c.id < after) if after else query
+        return [*map(Job.of, connection.execute(query.limit(limit)))]
+
+
+def _matches(connection: Connection, query: Select[Any], after: str | None, search: str) -> Iterator[str]:
+    """Not in SQL, which holds these texts escaped, and so could neither fold their case nor tell keys apart."""
+    query, search = query.with_only_columns(jobs.c.id, jobs.c.metadata).limit(SEARCH_PAGE), _folded(search)
+    while page := connection.execute(query.where(jobs.c.id < after) if after else query).all():
+        for job_id, labels in page:
+            if any(search in _folded(text) for text in [job_id, *(labels or {}).values()]):
+                yield job_id
+        after = page[-1].id
+
+
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).casefold()
+
+
+def retries_of(database: Database, job: Job) -> list[Job]:
+    """And their retries in turn, oldest first."""
+    found: list[Job] = []
+    later, parents = select(jobs).where(jobs.c.owner == job.owner, _LISTED), [job]
+    with database.read() as connection:
+        while parents:
+            children = later.where(jobs.c.retry_of.in_([parent.id for parent in parents]))
+            parents = [*map(Job.of, connection.execute(children))]
+            found += parents
+    return sorted(found, key=lambda retry: retry.number)
 
 
 def rows_per_second(database: Database, job: Job) -> float | None:

@@ -8,7 +8,19 @@ import click
 from ...client.destinations import Destination, destination_of
 from ...client.options import export_query
 from ...client.progress import rows_done
-from ..flags import AS_JSON, CLIENT, EXPORT, JOB_EXPORT, OUTPUT, OWN, SERVED_JOB, flags, take
+from ..flags import (
+    AS_JSON,
+    CLIENT,
+    EXPORT,
+    JOB_EXPORT,
+    JOB_FILTER,
+    OUTPUT,
+    OWN,
+    RETRY,
+    SERVED_JOB,
+    flags,
+    take,
+)
 from ..help import Command, Group
 from ..progress import CommandProgress
 from ..terminal import local_time, print_json, print_table, say
@@ -53,10 +65,10 @@ def jobs() -> None:
 
 @jobs.command("list")
 @click.option("--limit", type=click.IntRange(1), default=20, help="How many jobs to list.")
-@flags(CLIENT, AS_JSON)
+@flags(JOB_FILTER, CLIENT, AS_JSON)
 def list_jobs(limit: int, as_json: bool, **given: Any) -> None:
     """List your jobs, newest first."""
-    found = [job.info for job in islice(_client(given).jobs(), limit)]
+    found = [job.info for job in islice(_client(given).jobs(**given), limit)]
     if as_json:
         return print_json([job.model_dump() for job in found])
     return print_table(
@@ -122,10 +134,15 @@ def cancel(job_id: str, as_json: bool, **given: Any) -> None:
 
 
 @jobs.command()
-@flags(JOB_ID, CLIENT, WAIT, AS_JSON)
+@flags(JOB_ID, RETRY, CLIENT, WAIT, AS_JSON)
 def retry(job_id: str, wait: bool, as_json: bool, **given: Any) -> int:
-    """Start a new job of the failed and unfinished rows, and print its id."""
-    return _started(_client(given).job(job_id).retry(), wait, as_json)
+    """Start a new job of the failed and unfinished rows, and print its id.
+
+    \b
+    batchyard jobs retry JOB -p max_tokens=1024 --wait
+    batchyard jobs results JOB --merged -o all.csv
+    """
+    return _started(_client(given).job(job_id).retry(**given), wait, as_json)
 
 
 @jobs.command()

@@ -1,0 +1,37 @@
+"""What a retry runs, given what its request changes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from ..protocol.bodies import check_params, with_params
+from ..protocol.errors import RequestError
+from ..protocol.jobs import RetryRequest
+from ..rows.spec import JobSpec, Stage
+from ..rows.templates import check_template
+from ..stages.recipes import stages_for
+from ..stages.typed_answers import check_schema
+from ..store.job_records import Job
+
+
+def changed(job: Job, changes: RetryRequest, max_n: int) -> tuple[JobSpec, Sequence[Stage]]:
+    spec, stages = job.spec, job.stages
+    if changes.template is not None or changes.input_column is not None:
+        if spec.batch:
+            name = "input_column" if changes.template is None else "template"
+            raise RequestError(f"a batch's rows are whole requests, so `{name}` does not apply", param=name)
+        if changes.template is not None:
+            check_template(changes.template)
+        spec = replace(spec, template=changes.template, input_column=changes.input_column)
+    if changes.params:
+        models = {stage.param: stage.model for stage in stages if stage.param}
+        kept = {name: value for name, value in (spec.params | models).items() if name not in changes.params}
+        params = with_params(changes.params, kept)
+        if "seed" in kept:
+            params["seed"] = kept["seed"]
+        stages = stages_for(spec.kind, spec.model, params)
+        params = {name: value for name, value in params.items() if name not in models}
+        check_params(spec.endpoint, params, max_n)
+        if spec.schema is not None:
+            check_schema(spec.schema, params)
+        spec = replace(spec, params=params)
+    return spec, stages
