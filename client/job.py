@@ -109,7 +109,7 @@ class Job:
     def retry(self, **changes: Any) -> "Job":
         """Starts a new job of the rows that failed or never ran.
 
-        It takes another `template`, `template_file` or `input_column`, and request fields such as `max_tokens`.
+        It takes another `template`, `template_file` or `input_column`, and fields such as `max_tokens`.
         This job's results with `merged=True` then have the retry's in place of the failures.
         """
         request = retry_request(changes)

@@ -74,7 +74,7 @@ def list_jobs(
 
 
 def _matches(connection: Connection, query: Select[Any], after: str | None, search: str) -> Iterator[str]:
-    """Not in SQL, which holds these texts escaped, and so could neither fold their case nor tell keys apart."""
+    """Not in SQL, which holds these as escaped JSON, and could neither fold case nor pass over keys."""
     query, search = query.with_only_columns(jobs.c.id, jobs.c.metadata).limit(SEARCH_PAGE), _folded(search)
     while page := connection.execute(query.where(jobs.c.id < after) if after else query).all():
         for job_id, labels in page:

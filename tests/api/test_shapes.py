@@ -8,7 +8,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from batchyard.store import outputs
+from support import yard
 from support.local_api import envelope, jsonl, refusal
+from support.stand_in import tokenizer_files
 
 ROWS = [{"id": 7, "prompt": "One"}, {"id": 8, "prompt": None}, {"id": 9, "prompt": "Three"}]
 PAIR = {"prompt": "Q", "chosen": "good", "rejected": "bad"}
@@ -166,6 +168,26 @@ def test_messages_are_each_answered_conversation_and_nothing_else(api, endpoint)
     assert len(expected) == 2
     assert lines(api, job, shape="messages") == table(api, job, shape="messages").to_pylist() == expected
     assert [line["id"] for line in lines(api, job, shape="messages", keep="id")] == [7, 9]
+
+
+def test_messages_keep_a_rows_tools_and_earlier_calls(api, monkeypatch):
+    call = {"id": "1", "type": "function", "function": {"name": "tide", "arguments": "{}"}}
+    turns = [
+        {"role": "user", "content": "When?"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "At noon."},
+    ]
+    template = b"{{ tools | tojson }}{% for message in messages %}{{ message | tojson }}{% endfor %}"
+    monkeypatch.setattr(
+        yard, "tokenizer_files", lambda: tokenizer_files() | {"chat_template.jinja": template}
+    )
+    monkeypatch.setattr(yard, "_stand_in", yard._stand_in.__wrapped__)
+    job = api.ran(inputs=[{"messages": turns, "tools": TOOLS, "tool_choice": "none"}, {"prompt": "Hi"}])
+    first, second = lines(api, job, shape="messages")
+    assert (first["messages"][:-1], first["tools"], list(second)) == (turns, TOOLS, ["messages"])
+    [first, second] = table(api, job, shape="messages").to_pylist()
+    assert first["messages"][1]["tool_calls"] == [call]
+    assert (json.loads(first["tools"]), second["tools"]) == (TOOLS, None)
 
 
 def test_several_answers_are_a_conversation_each_but_best_of_n_gives_the_best(api):

@@ -9,6 +9,7 @@ import sys
 from types import SimpleNamespace
 
 import httpx2
+import pyarrow.parquet as pq
 import pytest
 from support.commands import BATCHYARD, EXAMPLES, execute, output_of, read_rows, running, write_rows
 from support.models import tiny_model
@@ -144,6 +145,26 @@ def test_the_embedding_example(service):
     lines = output_of(execute(service.folder, EXAMPLES / "embed_corpus.sh", "embed")).splitlines()
     passages = {" ".join(row) for row in csv.reader((EXAMPLES / "passages.csv").read_text().splitlines())}
     assert len(passages & set(lines)) == 2
+
+
+def test_the_typed_columns_example(service):
+    output_of(execute(service.folder, EXAMPLES / "typed_columns.sh", "chat"))
+    table = pq.read_table(service.folder / "reviews.parquet")
+    assert table["id"].to_pylist() == ["1", "2", "3"]
+    assert {*table["mood"].to_pylist()} <= {"happy", "neutral", "angry"}
+    assert {*table["stars"].to_pylist()} <= {1, 2, 3, 4, 5}
+    assert {*map(type, table["wants_refund"].to_pylist())} == {bool}
+
+
+def test_a_retry_with_changes_is_found_and_merged(service, call):
+    write_rows(service.folder / "mixed.jsonl", [{"q": "One"}, {"text": "Two"}])
+    flags = ["-m", "chat", "--input-column", "q", "-p", "max_tokens=2", "--name", "Mixed 100%", "--wait"]
+    job_id = call("submit", "mixed.jsonl", *flags).stdout.strip()
+    retry_id = output_of(call("jobs", "retry", job_id, "--template", "{text}", "--wait")).strip()
+    merged = output_of(call("jobs", "results", job_id, "--merged", "--shape", "columns", "--keep", ""))
+    assert [[*json.loads(line).values()][:2] for line in merged.splitlines()] == [[0, None], [1, None]]
+    listed = output_of(call("jobs", "list", "--search", "100%", "--status", "completed", "--json"))
+    assert [job["id"] for job in json.loads(listed)] == [retry_id, job_id]
 
 
 def test_the_preference_example(service):
