@@ -13,12 +13,13 @@ LOG_SECONDS = 30
 class CommandProgress(TextBar):
     def __init__(self) -> None:
         super().__init__()
-        self._logged_at = time.monotonic()
+        self._logged_at: float | None = None
         self._first_look_at: float | None = None
         self._told: set[str] = set()
 
     def show(self, text: str, done: int, total: int) -> None:
         super().show(text, done, total)
+        self._logged_at = self._logged_at or time.monotonic()
         if not sys.stderr.isatty() and time.monotonic() - self._logged_at > LOG_SECONDS:
             self._logged_at = time.monotonic()
             say(text)

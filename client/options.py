@@ -4,7 +4,9 @@
 for a model that is loaded here. A field is a keyword in Python and a flag of the commands, by the same name.
 """
 
+import json
 import os
+import reprlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
@@ -191,9 +193,11 @@ def _json(name: str, value: object) -> Any:
     if isinstance(value, str):  # as it is, even with the half of a surrogate pair that a terminal can give
         return value
     try:
-        return to_jsonable_python(value, fallback=lambda number: number.tolist())  # numpy's
+        plain = to_jsonable_python(value, fallback=lambda number: number.tolist())  # numpy's
+        json.dumps(plain, allow_nan=False)
     except (PydanticSerializationError, AttributeError, ValueError):
-        raise OptionError(f"`{name}` cannot be sent as JSON: it is a {type(value).__name__}.") from None
+        raise OptionError(f"`{name}` cannot be sent as JSON: {reprlib.repr(value)}.") from None
+    return plain
 
 
 def _with_fields(params: object, fields: dict[str, Any]) -> object:

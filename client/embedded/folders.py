@@ -1,7 +1,9 @@
 """The folder of a private stack. That of a run outlives a crash, and is named for the job."""
 
+import errno
 import hashlib
 import json
+import os
 import shutil
 import tempfile
 import time
@@ -17,8 +19,9 @@ from ..errors import StackError, writing
 from ..orders import Order
 
 DATABASE = "batchyard.db"
-ROOM_BYTES = 256 << 10
-LOOK_SECONDS = 1
+SPARE_BYTES = 16 << 20  # a run stops with this much left, before its parts begin to fail
+PROBE_BYTES = 256 << 10
+LOOK_SECONDS = 0.4
 STARTED = "started"  # a folder with this file holds a job whose results are not saved
 
 # These always count, and any other option only when it is set, so that a new one renames no folder.
@@ -75,9 +78,11 @@ class Room:
             return
         remedy = "Finished rows are kept. Make room there, and the same run resumes."
         with writing(f"in {self._folder.parent}", remedy), tempfile.TemporaryFile(dir=self._folder) as probe:
+            if shutil.disk_usage(self._folder).free < SPARE_BYTES:
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
             # As if the largest file grew, which also meets a quota or a limit on a file's size.
             probe.seek(max(map(_size, self._folder.iterdir())))
-            probe.write(bytes(ROOM_BYTES))
+            probe.write(bytes(PROBE_BYTES))
             probe.flush()
         self._looked_at = time.monotonic()
 

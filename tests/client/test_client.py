@@ -239,6 +239,7 @@ def test_a_job_is_titled_by_its_name_or_else_by_its_input(proxy, client, home):
         ({"priority": "high"}, "`priority`: .*integer"),
         ({"template": "{a}", "input_column": "a"}, "not both"),
         ({"n": 2, "params": {"n": 3}}, "`n` is given both"),
+        ({"temperature": float("nan")}, "`temperature` cannot be sent"),
         ({"stop": io.BytesIO}, "`stop` cannot be sent"),
     ],
 )

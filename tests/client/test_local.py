@@ -3,11 +3,13 @@
 import os
 import re
 import resource
+import shutil
 import signal
 import sqlite3
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from types import SimpleNamespace
 
 import batchyard
 import psutil
@@ -104,6 +106,13 @@ def test_a_disk_that_fills_during_a_run_is_one_line_and_a_thread_can_resume_it(h
     assert f"Resuming: {kept} of" in capfd.readouterr().err
     assert [row["text"] for row in out if row["output"] is not None] == texts
     assert children_of(os.getpid()) == before
+
+
+def test_a_nearly_full_disk_is_named_before_the_model_loads(home, monkeypatch, capfd):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1 << 20))
+    with pytest.raises(batchyard.StorageError, match="No space left"):
+        batchyard.run(["Why?"], model="never-loaded")
+    assert capfd.readouterr() == ("", "")
 
 
 def test_the_readmes_first_screen_and_the_example_run_as_scripts(tmp_path):
