@@ -8,6 +8,7 @@ answers = batchyard.run(
     questions,
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     template="What is the capital of {country}?",
+    output_column="answer",
     max_tokens=32,
 )
 print(answers)

@@ -198,6 +198,17 @@ def test_no_column_of_the_users_is_lost_to_one_of_ours(served, answers):
     assert out["error"].isna().all() and out["output.logprobs"].notna().all()
 
 
+def test_several_answers_are_a_list_in_their_own_row_and_feed_the_next_job(served, answers):
+    frame = pd.DataFrame({"question": QUESTIONS}, INDEXES["repeated"])
+    out = served.run(frame, n=2, output_column="answer", **ASK)
+    assert [list(cell) for cell in out["answer"]] == [[answer] * 2 for answer in answers]
+    last = served.run(out, model="embed", input_column="question", output_column="vector")
+    assert last.index.equals(frame.index)
+    assert {"question", "answer", "vector", "error"} <= set(last) and not any(
+        "input." in name for name in last
+    )
+
+
 def test_a_dry_run_gives_the_jobs_counts(served):
     info = served.run(["short", TOO_LONG], model="embed", dry_run=True)
     assert (info.request_counts.failed, info.errors.data[0].line) == (1, 2)

@@ -120,7 +120,7 @@ def test_the_readmes_first_screen_and_the_example_run_as_scripts(tmp_path):
     code = re.search(r"```python\n(.*?)```", start, re.DOTALL)[1]
     assert (EXAMPLES / "answer_frame.py").read_text().endswith(code)
     small = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model()))
-    (tmp_path / "first.py").write_text(f"{small}\nprint(answers['output'].notna().to_dict())")
+    (tmp_path / "first.py").write_text(f"{small}\nprint(answers['answer'].notna().to_dict())")
     printed = output_of(execute(tmp_path, sys.executable, "first.py"))
     assert printed.endswith("{'fr': True, 'jp': True}\n")
     assert printed.count("'fr'") == 1

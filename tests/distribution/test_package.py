@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from support.commands import EXAMPLES, ROOT, execute, output_of, running
 from support.models import tiny_model
 
-SHIPPED = {"api", "cli", "engine", "formats", "migrations", "protocol", "store", "workers"}
+SHIPPED = {path.parent.name for path in ROOT.glob("*/__init__.py")}
 
 
 @pytest.fixture(scope="module")
