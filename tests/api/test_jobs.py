@@ -319,7 +319,7 @@ def test_an_endpoint_is_managed_by_the_sdk_and_its_deliveries_are_logged_and_rep
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 def test_the_examples_in_the_manual_run(stack, sdk, tmp_path):
     docs = Path(__file__).parents[2] / "docs"
-    text = "".join((docs / name).read_text() for name in ("jobs.md", "api.md", "requests.md"))
+    text = "".join((docs / name).read_text() for name in ("jobs.md", "exports.md", "api.md", "requests.md"))
     (tmp_path / "towns.csv").write_text("town\nHoltsville\n")
     variables = {"URL": stack.url, "no_proxy": "*"}
     for example in re.findall(r"^```sh\n(.*?)^```", text, re.M | re.S):
