@@ -3,6 +3,7 @@
 import asyncio
 import json
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -20,7 +21,7 @@ from batchyard.store.workers import WorkerStats
 from batchyard.translation import Translator
 from batchyard.workers.drain import Drain
 from batchyard.workers.engine_process import EngineProcess
-from batchyard.workers.held_rows import HeldRows
+from batchyard.workers.held_rows import FROZEN_SECONDS, HeldRows
 from sqlalchemy import event
 from support.servers import wait_for
 from support.stand_in import StandIn, tokenizer_files
@@ -158,6 +159,20 @@ def test_a_worker_keeps_its_leases_while_a_row_is_slow_to_tokenize_and_gives_up_
         drain()
     let_go.set()
     assert stolen == [[]]
+
+
+def test_a_row_is_not_blamed_for_the_time_that_its_whole_worker_was_frozen(yard, monkeypatch):
+    yard.submit(1)
+    begun, let_go = threading.Event(), threading.Event()
+    monkeypatch.setattr(Translator, "prepare_all", lambda *_: begun.set() or let_go.wait())
+    with serving(yard, hang_seconds=0.5) as (_, held):
+        held.add(*yard.claim())
+        begun.wait()
+        time.sleep(FROZEN_SECONDS + 0.1)  # in which nothing looks at the row
+        held.check()
+        with pytest.raises(TimeoutError, match="held the worker up"):
+            wait_for(held.check)
+    let_go.set()
 
 
 def call(yard, prompt):
