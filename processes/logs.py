@@ -5,7 +5,6 @@ import logging
 import traceback
 from datetime import UTC, datetime
 
-from sqlalchemy.exc import DBAPIError
 from structlog.processors import JSONRenderer, format_exc_info
 from structlog.stdlib import ExtraAdder, ProcessorFormatter
 from structlog.typing import EventDict, WrappedLogger
@@ -28,6 +27,8 @@ def configure(settings: Settings) -> None:
 
 def reason(error: BaseException) -> str:
     """One line on why a database or a broker could not be used."""
+    from sqlalchemy.exc import DBAPIError  # an engine's process logs too, and starts sooner without it
+
     cause = error.orig if isinstance(error, DBAPIError) else error
     return f"{type(cause).__name__}: {cause}".splitlines()[0]
 
