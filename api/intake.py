@@ -158,7 +158,8 @@ def _obstacle_to_retry(job: Job) -> str | None:
         return f"is {job.status}; wait for its end, or cancel it"
     if job.terms.dry_run:
         return "was a dry run; submit it again without dry_run"
-    if job.status is Status.FAILED:
+    interrupted = job.total and all(error.code == "coordinator_crashed" for error in job.errors or ())
+    if job.status is Status.FAILED and not interrupted:  # with results, it is worth going on from them
         return "failed, since its input was refused; mend that and submit it again"
     done = job.status is Status.COMPLETED and not job.failed
     return "has no failed or unfinished row" if done else None

@@ -189,3 +189,21 @@ def test_a_source_whose_planners_keep_dying_fails_its_job(yard):
         yard.expire_leases()
     job = yard.run(job)
     assert (job.status, job.errors[0].code) == ("failed", "coordinator_crashed")
+
+
+def test_a_retry_goes_on_from_the_results_of_a_job_whose_planners_kept_dying(yard, small_pages, monkeypatch):
+    whole = answers(yard, yard.run(submit(yard, rows(18))))
+    job = submit(yard, rows(18))
+
+    def work_then_die():
+        yard.commit(yard.work(*yard.claim(4)))
+        raise plans.LeaseLost
+
+    with monkeypatch.context() as patch:
+        on_page(patch, 3, work_then_die)
+        planning.plan_next(yard.settings, yard.database)
+    yard.change(tables.sources, attempts=planning.EXHAUSTED)
+    yard.expire_leases()
+    job = yard.run(job)
+    assert (job.status, job.completed) == ("failed", 4)
+    assert answers(yard, job, yard.run(yard.intake.retry(OWNER, job.id))) == whole
