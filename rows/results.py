@@ -14,6 +14,10 @@ from .parsing import ParsedRow
 
 MAX_CAUSE_LENGTH = 200
 NOT_RUN = 0  # in place of a status code
+# PostgreSQL stores a large value in pieces of this size, four to a page. A short last piece would take the
+# place of a whole one, which for 1,024 floats wastes a quarter of each page.
+_PIECE_BYTES = 1996
+_MOST_SPILLED_BYTES = 1500
 _NUMBER = re.compile(r"\d[\d,.]*")
 # What replies have in common, so that a short one packs well. Stored bodies depend on both of these.
 _WINDOW_BITS = -13
@@ -35,7 +39,7 @@ class RowResult:
     custom_id: bytes | None  # as JSON
     columns: bytes | None  # an ASCII JSON object; None for the row's own line, which is not stored twice
     body: bytes  # packed JSON. Where a vector belongs, it has the name of the encoding that was asked for
-    vectors: bytes | None = None  # little-endian float32, one after the other
+    vectors: bytes | None = None  # little-endian float32, one after the other. Their end may follow the body
 
     @property
     def size(self) -> int:
@@ -43,8 +47,8 @@ class RowResult:
 
     def values(self) -> Any:
         """The reply, with each vector as an array."""
-        body = load_own(unpack(self.body))
-        for item, vector in self._vectors_of(body):
+        body, vectors = self._unpacked()
+        for item, vector in vectors:
             item["embedding"] = vector
         return body
 
@@ -52,17 +56,20 @@ class RowResult:
         """The reply as JSON."""
         if self.vectors is None:
             return unpack(self.body)
-        body = load_own(unpack(self.body))
-        for item, vector in self._vectors_of(body):
+        body, vectors = self._unpacked()
+        for item, vector in vectors:
             as_text = item["embedding"] == "base64"
             item["embedding"] = base64.b64encode(vector.tobytes()).decode() if as_text else vector.tolist()
         return dumps(body)
 
-    def _vectors_of(self, body: Any) -> list[tuple[Any, Any]]:
+    def _unpacked(self) -> tuple[Any, list[tuple[Any, Any]]]:
+        """The reply, and each of its items with its vector."""
+        unpacker = zlib.decompressobj(_WINDOW_BITS, zdict=_COMMON)
+        body = load_own(unpacker.decompress(self.body))
         if self.vectors is None:
-            return []
-        matrix = np.frombuffer(self.vectors, "<f4").reshape(len(body["data"]), -1)
-        return list(zip(body["data"], matrix, strict=True))
+            return body, []
+        matrix = np.frombuffer(self.vectors + unpacker.unused_data, "<f4").reshape(len(body["data"]), -1)
+        return body, list(zip(body["data"], matrix, strict=True))
 
 
 def succeeded(row: ParsedRow, reply: bytes, vectors: bytes | None = None) -> RowResult:
@@ -100,4 +107,11 @@ def _of(
     row: ParsedRow, status_code: int, cause: str | None, reply: bytes, vectors: bytes | None = None
 ) -> RowResult:
     custom_id = None if row.custom_id is None else dumps(row.custom_id)
-    return RowResult(row.index, status_code, cause, custom_id, row.columns, pack(reply), vectors)
+    body = pack(reply)
+    if (
+        vectors
+        and len(vectors) > _PIECE_BYTES
+        and 0 < (end := len(vectors) % _PIECE_BYTES) <= _MOST_SPILLED_BYTES
+    ):
+        body, vectors = body + vectors[-end:], vectors[:-end]
+    return RowResult(row.index, status_code, cause, custom_id, row.columns, body, vectors)

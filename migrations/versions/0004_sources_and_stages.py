@@ -18,6 +18,8 @@ PAGE = 200
 CALL_TIER = -(2**30)
 TOKENS = ("input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens")
 
+_HAS_LZ4 = "SELECT 'lz4' = ANY(enumvals) FROM pg_settings WHERE name = 'default_toast_compression'"
+
 
 def upgrade() -> None:
     _set_aside()
@@ -49,6 +51,9 @@ def upgrade() -> None:
         op.execute("SELECT setval('sources_number_seq', max(number)) FROM sources")
         for name in ("body", "vectors"):  # neither gets any smaller, and trying takes most of the time
             op.execute(f"ALTER TABLE results ALTER COLUMN {name} SET STORAGE EXTERNAL")
+        if op.get_bind().exec_driver_sql(_HAS_LZ4).scalar():  # the default method is several times slower
+            for name in ("file_chunks", "rows", "records"):
+                op.execute(f"ALTER TABLE {name} ALTER COLUMN data SET COMPRESSION lz4")
 
 
 def _on_postgresql() -> bool:
