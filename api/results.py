@@ -47,22 +47,22 @@ def list_results(
         ready = range(_seq_of(database, job, after) - 1 if after else job.last_seq, 0, -1)
     else:
         ready = range(_seq_of(database, job, after) + 1 if after else 1, job.last_seq + 1)
-    lines: list[bytes] = []
-    ids, size = [], 0
+    ids: list[str] = []
+    page = bytearray(b'{"object":"list","data":[')  # built in place, since it may be large
     wanted = Wanted(ready, limit + 1, None if status is None else status == "succeeded", index)
     entries = results.by_seq(wanted, with_rows=include_input)
     for entry in islice(entries, limit):
         line = line_of(job.id, entry.result, entry.row)
-        lines.append(
-            b'%s,"input":%s}' % (line[:-1], dumps(results.parsed(entry).body)) if include_input else line
-        )
+        if include_input:
+            line = b'%s,"input":%s}' % (line[:-1], dumps(results.parsed(entry).body))
+        page += b"," + line if ids else line
         ids.append(result_id(job.id, entry.result.index))
-        if (size := size + len(lines[-1])) > PAGE_BYTES:
+        if len(page) > PAGE_BYTES:
             break
     has_more = next(entries, None) is not None
     rest = {"has_more": has_more, "first_id": ids[0] if ids else None, "last_id": ids[-1] if ids else after}
-    page = b'{"object":"list","data":[%s],%s' % (b",".join(lines), dumps(rest)[1:])
-    return Response(page, media_type="application/json")
+    page += b"]," + dumps(rest)[1:]
+    return Response(memoryview(page), media_type="application/json")
 
 
 @router.get(
