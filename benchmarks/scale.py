@@ -24,7 +24,6 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-from sqlalchemy import text
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 
@@ -40,11 +39,7 @@ TEXT_TOKENS = 60
 CAPACITY = 256
 POLL_SECONDS = 0.05
 SMALL, REAL = 8, 1024  # floats in a vector
-STORED_BYTES = {
-    "postgresql": "SELECT pg_database_size(current_database())",
-    "sqlite": """SELECT (page_count - freelist_count) * page_size
-        FROM pragma_page_count, pragma_freelist_count, pragma_page_size""",
-}
+DATABASES = ["postgresql", "sqlite"]
 
 
 @dataclass(frozen=True)
@@ -62,8 +57,8 @@ class Run:
 class Site:
     """A stack with one model for each size of vector, and one worker for each model."""
 
-    def __init__(self, stack: Stack, database: str, postmaster: int | None, sizes: Iterable[int]) -> None:
-        self.stack, self.database, self._postmaster = stack, database, postmaster
+    def __init__(self, stack: Stack, postmaster: int | None, sizes: Iterable[int]) -> None:
+        self.stack, self._postmaster = stack, postmaster
         self._pause = stack.folder / "pause"
         self.api, self.coordinator = stack.start_api(), stack.start_coordinator()
         engine = {"tokenizer": TOKENIZER, "max_length": MAX_LENGTH, "capacity": CAPACITY}
@@ -89,7 +84,7 @@ class Site:
         start = time.perf_counter()
         job_id = self.stack.submit(model=str(size), input_file_id=file_id, params=params)
         self._wait_past(job_id, "validating")
-        planning_seconds, stored = time.perf_counter() - start, self._stored_bytes()
+        planning_seconds, stored = time.perf_counter() - start, self.stack.stored_bytes()
         self._pause.unlink()
         start = time.perf_counter()
         job = self._wait_past(job_id, "in_progress")
@@ -100,7 +95,7 @@ class Site:
             time.perf_counter() - start,
             sum(worker.cpu_times()[:2]) - worker_before,
             self._postgres_seconds() - postgres_before,
-            self._stored_bytes() - stored,
+            self.stack.stored_bytes() - stored,
         )
 
     def first_bytes_seconds(self, job_id: str) -> tuple[float, float]:
@@ -123,10 +118,6 @@ class Site:
             time.sleep(POLL_SECONDS)
         return dict(job)
 
-    def _stored_bytes(self) -> int:
-        with self.stack.database.read() as connection:
-            return int(connection.scalar(text(STORED_BYTES[self.database])))
-
     def _postgres_seconds(self) -> float:
         if self._postmaster is None:
             return 0
@@ -148,7 +139,7 @@ def open_site(database: str, sizes: Iterable[int], checkout: Path | None = None)
             urls = {"database_url": postgres.new_url(), "broker_url": redis.new_url()}
             postmaster = int((postgres.folder / "data/postmaster.pid").read_text().split()[0])
         folder = exits.enter_context(tempfile.TemporaryDirectory())
-        yield Site(exits.enter_context(Stack(folder, checkout, **urls)), database, postmaster, sizes)
+        yield Site(exits.enter_context(Stack(folder, checkout, **urls)), postmaster, sizes)
 
 
 def texts(count: int, words: int) -> Iterator[str]:
@@ -244,7 +235,7 @@ def measure(options: argparse.Namespace, database: str, checkout: Path | None) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", default=["vectors", "truncate"])
-    parser.add_argument("--database", choices=STORED_BYTES, nargs="+", default=list(STORED_BYTES))
+    parser.add_argument("--database", choices=DATABASES, nargs="+", default=DATABASES)
     parser.add_argument("--rows", type=int, default=20_000)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--large-rows", type=int, default=6000)

@@ -95,10 +95,19 @@ class Stack:
         return self.start("support.stand_in", name, json.dumps(config))
 
     def kill(self, process):
+        self.processes.remove(process)
+        process.kill()  # it may not have made its group yet
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
-        self.processes.remove(process)
+
+    def stored_bytes(self):
+        """Of the whole database, but for pages that are free."""
+        pages = "(page_count - freelist_count) * page_size"
+        on_sqlite = f"SELECT {pages} FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        query = on_sqlite if self.database.embedded else "SELECT pg_database_size(current_database())"
+        with self.database.read() as connection:
+            return connection.exec_driver_sql(query).scalar_one()
 
     def log(self):
         return (self.folder / "log").read_text(errors="replace")
@@ -107,7 +116,7 @@ class Stack:
         """Fails at once, showing the log, if a process ends that was not passed to `kill`."""
 
         def check():
-            ended = [process.args for process in self.processes if process.poll() is not None]
+            ended = [process.args for process in list(self.processes) if process.poll() is not None]
             assert not ended, f"{ended} ended:\n{self.log()[-4000:]}"
             return condition()
 

@@ -6,6 +6,8 @@ from collections import Counter
 import openai
 import psutil
 
+FILES = ("output_file_id", "error_file_id")
+
 
 class Trial:
     """Runs the job once unbroken, for the answers that every later run must repeat."""
@@ -24,6 +26,9 @@ class Trial:
         source = {} if "input_file_id" in changes else {"inputs": self.rows}
         return self.stack.submit(**self.request | source | changes)
 
+    def upload(self):
+        return self.stack.upload("".join(json.dumps(row) + "\n" for row in self.rows).encode())
+
     def start(self, done):
         """Submit the job, and wait until it has that many results."""
         job_id = self.submit()
@@ -31,28 +36,47 @@ class Trial:
         assert job["status"] == "in_progress"
         return job_id
 
-    def verify(self, job_id, status="completed", failed=()):
-        """Returns the results, in input order."""
+    def verify(self, job_id, status="completed", failed=(), indices=None):
+        """Returns the results, in input order. A retry has only some of the `indices`."""
         job = self.stack.wait_for_end(job_id)
         assert job["status"] == status
 
-        files = [
-            f"/v1/files/{job[name]}/content" for name in ("output_file_id", "error_file_id") if job[name]
-        ]
-        lines = [
-            json.loads(line) for path in files for line in self.stack.client.get(path).content.splitlines()
-        ]
-        lines.sort(key=lambda line: line["index"])
-        assert [line["index"] for line in lines] == list(range(len(self.rows)))
+        indices = list(range(len(self.rows)) if indices is None else indices)
+        if status == "failed":  # it has no files, and lists only its finished rows
+            lines = self.stack.export(job_id)
+            listed = sorted({*indices} & {line["index"] for line in lines})
+        else:
+            lines = [line for name in FILES for line in self._lines_of(job[name])]
+            lines, listed = sorted(lines, key=lambda line: line["index"]), indices
+        assert [line["index"] for line in lines] == listed
 
         finished = [line for line in lines if line["response"]]
-        good = [line for line in finished if line["response"]["status_code"] == 200]
-        assert [line["index"] for line in finished if line not in good] == list(failed)
+        good = list(filter(succeeded, finished))
+        assert [line["index"] for line in finished if not succeeded(line)] == list(failed)
         assert len(finished) == len(lines) or status != "completed"
-        assert job["request_counts"] == {"total": len(lines), "completed": len(good), "failed": len(failed)}
+        assert job["request_counts"] == {"total": len(indices), "completed": len(good), "failed": len(failed)}
         assert [answer(line) for line in good] == [self.expected[line["index"]] for line in good]
-        assert Counter(self.follow_cursor(job_id)) == Counter(line["id"] for line in finished)
+        paged = self.stack.follow_cursor(job_id)
+        assert Counter(result["id"] for result in paged) == Counter(line["id"] for line in finished)
 
+        if len(job["stages"]) == 1:  # a row that stops between stages has counted, but has no line to show it
+            self._verify_totals(job, good)
+        if len(good) == len(self.rows) and not job["retry_of"]:
+            self.verify_sums([job])
+        self._verify_webhook(job)
+        return lines
+
+    def verify_sums(self, jobs):
+        """A job and its retries, which have answered every row, count each once at each stage."""
+        assert sum(map(_tallies, jobs), Counter()) == _tallies(self.unbroken)
+
+    def _lines_of(self, file_id):
+        if not file_id:
+            return []
+        content = self.stack.client.get(f"/v1/files/{file_id}/content").raise_for_status().content
+        return map(json.loads, content.splitlines())
+
+    def _verify_totals(self, job, good):
         cut = [
             line["index"] + 1 for line in good if "length" in [each["finish_reason"] for each in answer(line)]
         ]
@@ -64,22 +88,43 @@ class Trial:
         usages = [line["response"]["body"]["usage"] for line in good]
         assert job["usage"]["input_tokens"] == sum(usage["prompt_tokens"] for usage in usages)
         assert job["usage"]["output_tokens"] == sum(usage["completion_tokens"] for usage in usages)
+        assert job["usage"]["input_tokens_details"]["cached_tokens"] == sum(map(cached_tokens, good))
 
-        call = self.stack.wait_for(lambda: self.receiver.calls_about(job_id), "the webhook")[0]
-        event = openai.OpenAI(api_key="unused").webhooks.unwrap(call.body, call.headers, secret=self.secret)
-        assert event.type == f"batch.{status}"
-        return lines
+    def _verify_webhook(self, job):
+        """It may come twice, but as one event."""
+        calls = self.stack.wait_for(lambda: self.receiver.calls_about(job["id"]), "the webhook")
+        webhooks = openai.OpenAI(api_key="unused").webhooks
+        events = [webhooks.unwrap(call.body, call.headers, secret=self.secret) for call in calls]
+        assert {(event.id, event.type) for event in events} == {(events[0].id, f"batch.{job['status']}")}
 
-    def follow_cursor(self, job_id):
-        page = {"has_more": True}
-        while page["has_more"]:
-            after = {"after": page["last_id"]} if "last_id" in page else {}
-            page = self.stack.get(f"/v1/jobs/{job_id}/results", limit=100, **after)
-            yield from (result["id"] for result in page["data"])
+
+def _tallies(job):
+    counts = Counter(
+        answer_cut=sum(each["count"] for each in job["warnings"] if each["code"] == "answer_cut")
+    )
+    for stage in job["stages"]:
+        counts[stage["op"], "rows"] = stage["completed"]
+        counts.update(
+            {(stage["op"], name): stage["usage"][name] for name in ("input_tokens", "output_tokens")}
+        )
+    return +counts
+
+
+def succeeded(line):
+    return bool(line["response"]) and line["response"]["status_code"] == 200
 
 
 def answer(line):
     return line["response"]["body"]["choices"]
+
+
+def error_code(line):
+    return line["response"]["body"]["error"]["code"]
+
+
+def cached_tokens(line):
+    """From a stand-in, this is the `mark` of the worker whose answer was stored."""
+    return line["response"]["body"]["usage"]["prompt_tokens_details"]["cached_tokens"]
 
 
 def engine_of(worker):
