@@ -17,7 +17,7 @@ from .streams import BLOCK_BYTES
 
 MAGIC = b"PAR1"
 MAX_FOOTER_BYTES = 64 << 20
-BATCH_BYTES = 128 << 20  # what a batch would take if every cell were its column's whole dictionary
+BATCH_BYTES = 32 << 20  # what a batch would take if every cell were its column's whole dictionary
 
 
 def check_footer(chunks_backwards: Iterable[bytes]) -> None:
