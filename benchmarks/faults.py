@@ -32,7 +32,7 @@ from fault_kinds import HANG_SECONDS, LEASE_SECONDS, SERVER_WEIGHTS, WEIGHTS, Fa
 from support.forking import ForkedStack
 from support.receiver import Receiver
 from support.servers import Postgres, Redis, wait_for
-from support.trials import Trial, cached_tokens, error_code, succeeded
+from support.trials import Trial, cached_tokens, error_code, is_unread, succeeded
 
 TIMING = {
     "lease_seconds": LEASE_SECONDS,
@@ -155,8 +155,7 @@ class Soak:
         causes = [error["code"] for error in job["errors"]["data"]] if job["status"] == "failed" else []
         refused = [result for result in seen if not succeeded(result)]
         assert job["status"] != "expired" and {*causes, *map(error_code, refused)} <= BY_DESIGN, refused
-        unread = causes or any(warning["code"] == "input_not_read" for warning in job["warnings"])
-        read = indices[: job["request_counts"]["total"]] if unread else indices
+        read = indices[: job["request_counts"]["total"]] if is_unread(job) else indices
         lines = trial.verify(job["id"], job["status"], sorted(each["index"] for each in refused), read)
         assert sorted(seen, key=lambda line: line["index"]) == [line for line in lines if line["response"]]
 

@@ -67,8 +67,14 @@ class Trial:
         return lines
 
     def verify_sums(self, jobs):
-        """A job and its retries, which have answered every row, count each once at each stage."""
-        assert sum(map(_tallies, jobs), Counter()) == _tallies(self.unbroken)
+        """A job and its retries, which have answered every row, count each once at each stage.
+
+        A retry that ends before it has copied a row drops that row's earlier stages, which then run again.
+        """
+        counted, once = sum(map(_tallies, jobs), Counter()), _tallies(self.unbroken)
+        repeats = len(self.unbroken["stages"]) > 1 and any(job["retry_of"] and is_unread(job) for job in jobs)
+        assert counted >= once if repeats else counted == once
+        assert sum(job["stages"][-1]["completed"] for job in jobs) == len(self.rows)
 
     def _lines_of(self, file_id):
         if not file_id:
@@ -108,6 +114,11 @@ def _tallies(job):
             {(stage["op"], name): stage["usage"][name] for name in ("input_tokens", "output_tokens")}
         )
     return +counts
+
+
+def is_unread(job):
+    """Whether it ended before the end of its input was read."""
+    return job["status"] == "failed" or any(each["code"] == "input_not_read" for each in job["warnings"])
 
 
 def succeeded(line):
