@@ -24,9 +24,8 @@ from ..store import jobs, models, plans, sources
 from ..store.database import Database
 from ..store.job_records import Job
 from ..store.jobs import NewJob
-from ..store.plans import Claim, Plan
+from ..store.plans import Plan
 from ..store.rows import Waiting
-from ..store.sources import NewSource
 from .retries import changed
 
 log = logging.getLogger(__name__)
@@ -120,11 +119,10 @@ class Intake:
             twin = jobs.repeated(connection, new.owner, new.idempotency_key, new.request_hash)
             assert twin is not None
             return twin
-        added = sources.add(connection, job.number, new.sources or [NewSource(span=len(given))])
-        if not given:
-            return job
-        claim = plans.store(connection, Claim(job, added[0]), given, None)
-        return plans.finish(connection, claim, plan) if plan else claim.job
+        if given:
+            return plans.add_inline(connection, job, [waiting.row for waiting in given], plan)
+        sources.add(connection, job.number, new.sources)
+        return job
 
     def _require(self, stage: Stage) -> int:
         """Return how many live workers the stage's model has."""

@@ -15,6 +15,8 @@ from ..settings import MIB, Settings
 # The database is down, busy or out of disk, or it ended a frozen session. The same call may work later.
 UNAVAILABLE = (OperationalError, InternalError, PoolTimeout)
 BUSY_SECONDS = 60
+# A queue fills faster than PostgreSQL's statistics. Taking it for empty, it would sort all of it for a claim.
+_IN_INDEX_ORDER = "-c enable_bitmapscan=off"
 
 
 class Database:
@@ -38,7 +40,7 @@ class Database:
                 url.set(drivername="postgresql+psycopg"),
                 connect_args={
                     "connect_timeout": 5,
-                    "options": f"-c idle_in_transaction_session_timeout={idle_ms}",
+                    "options": f"-c idle_in_transaction_session_timeout={idle_ms} {_IN_INDEX_ORDER}",
                 },
                 pool_pre_ping=True,
                 hide_parameters=True,

@@ -11,6 +11,7 @@ from ..formats.surveys import Survey
 from ..protocol.errors import LineError
 from ..protocol.states import UNPLANNED, Status
 from ..protocol.warnings import JobWarning, Warnings
+from ..rows.lines import Row
 from ..rows.validation import MAX_LISTED_ERRORS
 from . import jobs, rows, shards, sources, tables
 from .columns import NOW
@@ -18,7 +19,7 @@ from .database import Database
 from .job_records import Job, Tally
 from .rows import Waiting
 from .shards import Cut
-from .sources import Source
+from .sources import NewSource, Source
 
 _sources = tables.sources
 _UNCLAIMED = (_sources.c.pending, _sources.c.lease_expires_at < NOW)
@@ -44,6 +45,21 @@ class Plan:
     warnings: Iterable[JobWarning] = ()
     checked: Tally = field(default_factory=Tally)  # this and the next are a dry run's
     findings: Sequence[LineError] = ()
+
+
+def add_inline(connection: Connection, job: Job, given: Sequence[Row], plan: Plan | None) -> Job:
+    """Store the rows of a job that nobody else can see yet. With their plan, it needs no planner."""
+    count = len(given)
+    progress: dict[str, Any] = {"rows": count, "stored_until": count}
+    if plan:
+        progress |= {"pending": False, "queued_until": count, "survey": plan.survey and plan.survey.dump()}
+    [source] = sources.add(connection, job.number, [NewSource(span=count)], **progress)
+    rows.add(connection, source, given)
+    if plan is None:
+        return jobs.change(connection, job, total=count)
+    shards.add(connection, job, source.number, plan.cuts)
+    started = {"status": Status.IN_PROGRESS, "planned_at": NOW, "warnings": [*map(asdict, plan.warnings)]}
+    return jobs.change(connection, job, total=count, **started)
 
 
 def waiting(database: Database) -> int:
@@ -88,9 +104,7 @@ def store(connection: Connection, claim: Claim, page: Sequence[Waiting], survey:
     now = _fence(connection, claim)
     if not new:
         return now
-    progress = {"rows": now.source.rows + len(new), "stored_until": new[-1].row.index + 1}
-    if now.source.lease_token:
-        progress["attempts"] = 1
+    progress = {"rows": now.source.rows + len(new), "stored_until": new[-1].row.index + 1, "attempts": 1}
     source = _change(connection, now.source.number, survey=survey and survey.dump(), **progress)
     return Claim(jobs.change(connection, now.job, total=now.job.total + len(new)), source)
 

@@ -73,14 +73,18 @@ class Columns:
 COLUMNS = [sources.c[each.name] for each in fields(Source)]
 
 
-def add(connection: Connection, job: int, new: Sequence[NewSource]) -> list[Source]:
+def add(connection: Connection, job: int, new: Sequence[NewSource], **progress: Any) -> list[Source]:
     values = []
     start: int | None = 0
     for place, source in enumerate(new):
         name = source.name if len(new) > 1 else None
-        values.append(asdict(source) | {"job": job, "place": place, "name": name, "start": start})
+        values.append(
+            asdict(source)
+            | {"job": job, "place": place, "name": name, "start": start, "pending": True}
+            | progress
+        )
         start = None if start is None or source.span is None else start + source.span
-    added = connection.execute(insert(sources).values(pending=True).returning(*COLUMNS), values)
+    added = connection.execute(insert(sources).returning(*COLUMNS), values)
     return sorted(map(Source.of, added), key=lambda source: source.place)
 
 

@@ -1,4 +1,4 @@
-"""What the engine asks of whatever takes its steps. A back end has one that generates, and one that scores."""
+"""What the engine asks of whatever takes its steps. Each back end has one to generate, and one to score."""
 
 from typing import NamedTuple, Protocol
 

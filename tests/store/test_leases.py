@@ -10,6 +10,7 @@ from batchyard.store.database import Database
 from batchyard.store.errors import Conflict
 from batchyard.store.schema import migrate
 from batchyard.store.shares import Room
+from sqlalchemy import event
 from support.yard import OWNER, WRITER, indices, outcomes
 
 
@@ -114,3 +115,23 @@ def test_a_claim_reads_only_its_own_rows_of_a_job_that_postgresql_has_no_statist
             wanted = list(range(0, 20000, 400))
             assert sorted(rows.fetch(connection, 2, wanted)) == wanted
             assert connection.exec_driver_sql(read).scalar() - before == len(wanted)
+
+
+@pytest.mark.parametrize("settings", ["postgresql"], indirect=True)
+def test_a_claim_reads_only_the_head_of_a_queue_that_postgresql_has_no_statistics_on(yard):
+    yard.submit(4)
+    names = ", ".join(name for name in tables.shards.columns.keys() if name != "id")  # noqa: SIM118
+    with yard.database.write() as connection:
+        copies = f"SELECT {names} FROM shards, generate_series(1, 100000)"
+        connection.exec_driver_sql(f"INSERT INTO shards ({names}) {copies}")
+    read = "SELECT seq_tup_read + pg_stat_get_xact_tuples_returned('ix_shards_queue'::regclass)"
+    counts = []
+
+    @event.listens_for(yard.database.engine, "before_cursor_execute")
+    @event.listens_for(yard.database.engine, "after_cursor_execute")
+    def count(connection, cursor, *_):
+        query = f"{read} FROM pg_stat_xact_user_tables WHERE relname = 'shards'"
+        counts.append(cursor.connection.execute(query).fetchone()[0])
+
+    assert len(yard.claim()) == 1
+    assert 0 < sum(counts[1::2]) - sum(counts[::2]) < 500
