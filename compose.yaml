@@ -14,6 +14,7 @@ x-settings: &settings
   BATCHYARD_LEASE_SECONDS:
   BATCHYARD_LOG_FORMAT:
   BATCHYARD_RETENTION_DAYS:
+  BATCHYARD_STORAGE_ROOTS:
   BATCHYARD_WEBHOOK_ALLOW:
   BATCHYARD_WEBHOOK_SECRET:
 
@@ -33,7 +34,12 @@ x-part: &part
   init: true
   restart: unless-stopped
   stop_grace_period: 20s
-  environment: *settings
+  environment: # a worker has its own, without these
+    <<: *settings
+    AWS_ACCESS_KEY_ID:
+    AWS_SECRET_ACCESS_KEY:
+    AWS_ENDPOINT_URL:
+    AWS_REGION:
   depends_on:
     migrate: { condition: service_completed_successfully }
     redis: { condition: service_healthy }

@@ -3,8 +3,11 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, StringConstraints
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt, StringConstraints
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+
+from .locations.roots import parse_root
+from .locations.urls import LocationError
 
 MIB = 1024**2
 GIB = 1024**3
@@ -18,6 +21,15 @@ LogLevel = Annotated[Literal["DEBUG", "INFO", "WARNING", "ERROR"], BeforeValidat
 SigningSecret = Annotated[
     str, StringConstraints(pattern=r"^whsec_([A-Za-z0-9+/]{4})+([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$")
 ]
+
+
+def _check_roots(roots: tuple[str, ...]) -> tuple[str, ...]:
+    try:
+        for root in roots:
+            parse_root(root)
+    except LocationError as error:
+        raise ValueError(error.message) from None
+    return roots
 
 
 class Settings(BaseSettings):
@@ -62,6 +74,10 @@ class Settings(BaseSettings):
     shard_rows: PositiveInt = 64
     held_bytes: PositiveInt = 48 * MIB  # of rows, in one worker
     retention_days: PositiveFloat | None = None  # unset: keep jobs and files until they are deleted
+
+    # Buckets and shared folders
+    storage_roots: Annotated[CommaSeparated, AfterValidator(_check_roots)] = ()
+    part_bytes: int = Field(128 * MIB, gt=0, le=2 * GIB)  # S3 moves an object of up to 5 GB
 
     # Webhooks
     webhook_allow: CommaSeparated = ()

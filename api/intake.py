@@ -27,6 +27,7 @@ from ..store.jobs import NewJob
 from ..store.plans import Plan
 from ..store.rows import Waiting
 from .retries import changed
+from .urls import check_unreserved
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,8 @@ class Intake:
                 if earlier := jobs.repeated(connection, new.owner, new.idempotency_key, new.request_hash):
                     return earlier
                 self._check_room(connection, new.owner, len(given) or 1)
+                if new.terms.output_url:
+                    check_unreserved(connection, new.terms.output_url)
                 job = self._create(connection, new, given, plan)
         self._announce(job, max(live_workers[:1], default=1))
         log.info("job accepted", extra={"job": job.id, "owner": job.owner, "model": job.spec.model})
@@ -93,7 +96,9 @@ class Intake:
             if obstacle := _obstacle_to_retry(old):
                 raise RequestError(f"{old.id} {obstacle}", code="nothing_to_retry")
             self._check_room(connection, owner, old.total - old.completed)
-            terms = replace(old.terms, retry_of=old.id, tier=tier_of(old.terms.priority, outranks))
+            terms = replace(
+                old.terms, retry_of=old.id, output_url=None, tier=tier_of(old.terms.priority, outranks)
+            )
             window_seconds = old.times.expires_at and old.times.expires_at - old.times.created_at
             copies = sources.for_retry(connection, old.number)
             new = NewJob(owner, spec, stages, terms, copies, window_seconds, key, digest, seed=old.seed)
@@ -157,7 +162,7 @@ def _obstacle_to_retry(job: Job) -> str | None:
     if job.terms.dry_run:
         return "was a dry run; submit it again without dry_run"
     interrupted = job.total and all(error.code == "coordinator_crashed" for error in job.errors or ())
-    if job.status is Status.FAILED and not interrupted:  # with results, it is worth going on from them
+    if job.refused and not interrupted:  # with results, it is worth going on from them
         return "failed, since its input was refused; mend that and submit it again"
-    done = job.status is Status.COMPLETED and not job.failed
+    done = (job.status is Status.COMPLETED or job.times.finalizing_at is not None) and not job.failed
     return "has no failed or unfinished row" if done else None

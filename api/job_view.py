@@ -15,7 +15,7 @@ from ..protocol.jobs import (
     StageObject,
 )
 from ..protocol.states import UNPLANNED, Status
-from ..store import models, reports, shards
+from ..store import models, parts, reports, shards
 from ..store.database import Database
 from ..store.job_records import Job, Tally
 from ..store.models import Model
@@ -35,6 +35,9 @@ def _progress(database: Database, job: Job, served: Sequence[Model]) -> Progress
     rate = reports.rows_per_second(database, job)
     if job.status.ended or job.terms.dry_run:
         return Progress(rows_per_second=rate, seconds_left=None, notice=None)
+    if job.status is Status.FINALIZING:
+        with database.read() as connection:
+            return Progress(rows_per_second=None, seconds_left=None, notice=parts.notice(connection, job))
     if notice := _obstacle(database, job, served):
         return Progress(rows_per_second=None, seconds_left=None, notice=notice)
     rows_left = job.total - job.completed - job.failed
@@ -102,6 +105,8 @@ def _describe(job: Job, progress: Progress) -> JobObject:
         errors=JobErrors(data=list(job.errors)) if job.errors else None,
         warnings=list(job.warnings),
         input_file_id=terms.input_file_id or "",
+        input_url=terms.input_url,
+        output_url=terms.output_url,
         output_file_id=job.output_file_id,
         error_file_id=job.error_file_id,
         params=spec.params | named_models,
@@ -129,7 +134,7 @@ def _describe(job: Job, progress: Progress) -> JobObject:
         completion_window=terms.completion_window or "none",
         created_at=int(times.created_at),
         in_progress_at=whole_seconds(times.planned_at),
-        finalizing_at=ended_as(Status.COMPLETED),
+        finalizing_at=whole_seconds(times.finalizing_at) or ended_as(Status.COMPLETED),
         cancelling_at=whole_seconds(times.cancelling_at),
         completed_at=ended_as(Status.COMPLETED),
         failed_at=ended_as(Status.FAILED),

@@ -5,12 +5,16 @@ from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import StreamingResponse
+from pydantic import Field
 
 from ..exports.downloads import export_chunks
+from ..exports.parts import part_ranges
 from ..exports.reading import Results
 from ..protocol.errors import RequestError
 from ..protocol.exports import ExportQuery
-from ..protocol.jobs import ResultPage
+from ..protocol.jobs import PartRange, ResultPage
+from ..protocol.resources import WholeList
+from ..protocol.states import Status
 from ..protocol.strict_json import dumps
 from ..rows.result_lines import index_in, line_of, result_id
 from ..settings import MIB
@@ -24,7 +28,13 @@ from .jobs import OwnJob
 router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["jobs"])
 
 PAGE_BYTES = 32 * MIB  # a page of large results has fewer than were asked for
+END = 2**31 - 1
 MEDIA_TYPES = {"jsonl": "application/jsonl", "csv": "text/csv", "parquet": "application/vnd.apache.parquet"}
+
+
+class RangeQuery(ExportQuery):
+    start: int = Field(0, ge=0, le=END, description="The first index.")
+    stop: int = Field(END, ge=0, le=END, description="The index after the last.")
 
 
 @router.get("/results", response_model=ResultPage)
@@ -74,16 +84,26 @@ def export_results(
     job: OwnJob,
     database: Db,
     settings: Config,
-    query: Annotated[ExportQuery, Query()],
+    query: Annotated[RangeQuery, Query()],
 ) -> StreamingResponse:
     """In input order. Of a running job, the rows that are finished so far."""
     format = query.format or "jsonl"
     retries = reports.retries_of(database, job) if query.merged else ()
-    chunks = export_chunks(Results(database, job, settings, retries=retries), format, query)
+    chunks = export_chunks(Results(database, job, settings, range(query.start, query.stop), retries=retries), format, query)
     disposition = f'attachment; filename="{job.id}{"_pairs" if query.pairs else ""}.{format}"'
     return StreamingResponse(
         chunks, media_type=MEDIA_TYPES[format], headers={"Content-Disposition": disposition}
     )
+
+
+@router.get("/parts")
+def list_parts(job: OwnJob, database: Db, settings: Config) -> WholeList[PartRange]:
+    """Ranges for `export`, whose Parquet files then have one schema and about the same size."""
+    if not job.status.ended and job.status is not Status.FINALIZING:
+        message = f"{job.id} is {job.status}, and its parts are cut once it ends; until then, export one file"
+        raise RequestError(message, status_code=409, code="job_unfinished")
+    ranges = part_ranges(database, job, settings.part_bytes)
+    return WholeList[PartRange](data=[PartRange(start=rows.start, stop=rows.stop) for rows in ranges])
 
 
 def _seq_of(database: Database, job: Job, after: str) -> int:

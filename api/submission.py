@@ -5,6 +5,7 @@ import json
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 from ..coordinator.addresses import check_url
 from ..formats.errors import FileError, line_too_long
@@ -15,6 +16,7 @@ from ..protocol.errors import RequestError
 from ..protocol.exports import OutputOptions
 from ..protocol.jobs import FILE_OPTIONS, BatchRequest, JobKind, JobRequest, Submission, window_seconds
 from ..protocol.limits import past_limit
+from ..protocol.warnings import JobWarning
 from ..rows.spec import ENDPOINTS, JobSpec, Stage, format_of
 from ..rows.templates import check_braces, check_template
 from ..rows.values import read_object
@@ -26,6 +28,7 @@ from ..store.jobs import NewJob
 from ..store.sources import NewSource
 from .dependencies import Service
 from .intake import tier_of
+from .urls import check_output, sources_at
 
 ROWS_SEARCHED_FOR_MODEL = 1000
 _WITHOUT_TURNS = ("/v1/embeddings", "/v1/rerank", "/v1/score")
@@ -57,14 +60,24 @@ def submit(
                 return earlier
     if request.webhook_url is not None:
         check_url(request.webhook_url, service.settings.webhook_allow)
-    file = None if request.input_file_id is None else _input_file(service, owner, request.input_file_id)
+    urls: dict[str, Any] = {}
+    warnings: list[JobWarning] = []
     if isinstance(request, BatchRequest):
-        assert file is not None
+        file = _input_file(service, owner, request.input_file_id)
         spec, rows = _batch_spec(service, request, file), []
         stages, sources = stages_for(spec.kind, spec.model, {}), [NewSource(file.filename, file.id)]
     else:
+        file_ids = request.input_file_ids or (
+            [] if request.input_file_id is None else [request.input_file_id]
+        )
+        uploads = [_input_file(service, owner, file_id) for file_id in file_ids]
         (spec, stages), rows = _job_spec(service, request), _inline_rows(service, request)
-        sources = [_source(service, file)] if file else []
+        sources = [_source(service, file, several=len(uploads) > 1) for file in uploads]
+        urls = request.model_dump(include={"input_url", "output_url"})
+        if request.input_url is not None:
+            sources, warnings = sources_at(service.settings, request.input_url)
+        if request.output_url is not None:
+            check_output(service.settings, request.output_url)
     window, output_lifetime = request.completion_window, request.output_expires_after
     terms = Terms(
         priority=request.priority,
@@ -75,12 +88,13 @@ def submit(
         completion_window=window,
         metadata=request.metadata,
         output_expires_seconds=output_lifetime.seconds if output_lifetime else None,
+        **urls,
     )
     spec = replace(spec, refused_rows_in_output=service.settings.refused_rows_in_output)
     new = NewJob(
         owner, spec, stages, terms, sources, window_seconds(window) if window else None, key, request_hash
     )
-    return service.intake.submit(new, rows)
+    return service.intake.submit(replace(new, warnings=warnings), rows)
 
 
 def _digest(request: Submission) -> str:
@@ -180,11 +194,18 @@ def _input_file(service: Service, owner: str, file_id: str) -> files.File:
     return file
 
 
-def _source(service: Service, file: files.File) -> NewSource:
+def _source(service: Service, file: files.File, several: bool) -> NewSource:
+    if several and not file.size:  # an empty shard, whatever its name
+        return NewSource(file.filename, file.id)
     if file.filename.lower().endswith(".parquet"):
         from ..formats.parquet_input import check_footer
 
-        check_footer(files.read_parts(service.database, file.id, file.parts or [], backwards=True))
+        try:
+            check_footer(files.read_parts(service.database, file.id, file.parts or [], backwards=True))
+        except RequestError as error:
+            if not several:
+                raise
+            raise RequestError(f"{file.filename}: {error.message}", param="input_file_ids") from None
     return NewSource(file.filename, file.id, format_of(file.filename))
 
 

@@ -86,6 +86,8 @@ _DETAILS: dict[str, dict[str, Any]] = {
     "schema": {"metavar": "FILE"},
     "endpoint": {"metavar": "PATH"},
     "output": {"metavar": "FILE"},
+    "input_url": {"metavar": "URL"},
+    "output_url": {"metavar": "URL"},
     "column_names": {"callback": _column_names},
     "skip_lines": {"callback": _unset_if_empty},
     "sheet": {"callback": _unset_if_empty},

@@ -32,12 +32,14 @@ def exit_code(job: Job) -> int:
 def finish(job: Job, destination: Destination | None) -> None:
     """Saves an ended job's results, shows the first of them, and sums the job up."""
     info = job.info
-    if destination and info.status is not Status.FAILED and not info.dry_run:
+    if destination and not info.refused and not info.dry_run:
         job.write(destination)
         if not isinstance(destination, StandardOutput):
             if info.request_counts.completed:
                 preview(job)
             say(f"Wrote {destination}.")
+    if info.output_url and info.status is Status.COMPLETED and not info.dry_run:
+        say(f"The parts are in {info.output_url}.")
     say(summary(info), "green" if succeeded(info) else "red")
     print_reasons(job)
     print_warnings(info)
@@ -45,7 +47,7 @@ def finish(job: Job, destination: Destination | None) -> None:
 
 def summary(job: JobObject) -> str:
     counts, usage = job.request_counts, job.usage
-    if job.status is Status.FAILED:
+    if job.refused:
         return "The input was refused, and no row ran."
     if job.dry_run:
         return f"Dry run: {counts.total:,} rows, {counts.failed:,} bad, {usage.input_tokens:,} input tokens."
@@ -115,6 +117,8 @@ def show(found: Job) -> None:
         "params": job.params and json.dumps(job.params),
         "seed": str(job.seed),
         "created": local_time(job.created_at),
+        "input": job.input_url,
+        "output": job.output_url,
         "retry of": job.retry_of,
     }
     print_table(["job", job.id], [fact for fact in facts.items() if fact[1]])

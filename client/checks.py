@@ -28,13 +28,21 @@ SAMPLE_ROWS = 1000
 _NAMING_COLUMNS = {"input_column", "template", "system_template", "response_columns"}
 
 
+class _NoRows(InputError):
+    pass
+
+
 def check_rows(source: Source, request: Mapping[str, Any]) -> None:
     """Refuses rows that all lack their input, whatever kind the model turns out to be."""
     settings = read_settings()
-    for file in source.files[:1]:
-        _check_columns(
-            file, request, settings, keep=request.get("keep", ()) if len(source.files) == 1 else ()
-        )
+    keep = request.get("keep", ()) if len(source.files) == 1 else ()
+    for file in source.files:
+        try:
+            _check_columns(file, request, settings, keep=keep)
+            return
+        except _NoRows:  # a shard may be empty
+            if file is source.files[-1]:
+                raise
 
 
 def check_fields(request: Mapping[str, Any], settings: Settings) -> None:
@@ -97,4 +105,5 @@ def first_rows(
         with closing(file.blocks()) as blocks, open_file(blocks, options, settings, warnings) as opened:
             return opened, list(islice(opened.rows, count))
     except FileError as error:
-        raise InputError(f"{file.place}: {error.message}") from None
+        kind = _NoRows if error.code == "empty_file" else InputError
+        raise kind(f"{file.place}: {error.message}") from None

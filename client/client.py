@@ -46,7 +46,7 @@ class Client:
         """Closes its connections. Its jobs go on."""
         self._connection.close()
 
-    def submit(self, data: object, *, model: Model, progress: bool = True, **options: Any) -> Job:
+    def submit(self, data: object = None, *, model: Model, progress: bool = True, **options: Any) -> Job:
         """Uploads the rows and starts a job on them.
 
         `model` is the name of a served model. `data` and the options are those of `batchyard.run`, less the
@@ -56,14 +56,14 @@ class Client:
         return self._submit(data, options | {"model": model}, progress)
 
     @overload
-    def run(self, data: Paths, *, model: Model, progress: bool = True, **options: Any) -> Any: ...
+    def run(self, data: Paths | None = None, *, model: Model, progress: bool = True, **options: Any) -> Any: ...
     @overload
     def run(
         self, data: Items, *, model: Model, progress: bool = True, **options: Any
     ) -> list[dict[str, Any]]: ...
     @overload
     def run(self, data: Table, *, model: Model, progress: bool = True, **options: Any) -> Table: ...
-    def run(self, data: object, *, model: Model, progress: bool = True, **options: Any) -> Any:
+    def run(self, data: object = None, *, model: Model, progress: bool = True, **options: Any) -> Any:
         """`submit`, and then what `batchyard.run` returns. Interrupting it cancels the job."""
         job = self._submit(data, options | {"model": model}, progress)
         try:
@@ -83,6 +83,10 @@ class Client:
 
     def start(self, order: Order, progress: Progress) -> Job:
         """`submit`, for an order that has been checked."""
+        if order.destination:
+            order.destination.check_free()
+        for note in order.source.notes:
+            progress.note(note)
         request, file_ids = dict(order.options.request), []
         name = request.pop("name", None)
         title = {"name": one_line(order.source.title)[:MAX_TITLE_CHARACTERS]}

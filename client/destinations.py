@@ -3,17 +3,30 @@
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from ..locations.listing import would_list
+from ..locations.urls import Location, LocationError
 from ..protocol.exports import ExportFormat
 from .errors import OptionError, writing
 
 FORMATS: dict[str, ExportFormat] = {"": "jsonl", ".jsonl": "jsonl", ".csv": "csv", ".parquet": "parquet"}
 
-# Downloads the results in the shape that the user asked for. Its keywords go into the export's query.
-Export = Callable[..., Iterator[bytes]]
+
+@dataclass(frozen=True, slots=True)
+class Export:
+    """Downloads a job's results in the shape that the user asked for."""
+
+    job_id: str
+    options: Mapping[str, Any]
+    download: Callable[..., Iterator[bytes]]
+    part_ranges: Callable[[], list[range]]
+
+    def __call__(self, **query: Any) -> Iterator[bytes]:
+        return self.download(**{**self.options, **query})
 
 
 class Destination(ABC):
@@ -24,6 +37,13 @@ class Destination(ABC):
 
     def overwrites(self, path: Path) -> bool:
         return False
+
+    def is_read_by(self, given: Location) -> bool:
+        """Whether the same input would take in the results, once they are written."""
+        return False
+
+    def check_free(self) -> None:  # noqa: B027
+        """Refuses a place that a new job may not have."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +68,9 @@ class File(Destination):
 
     def __str__(self) -> str:
         return str(self.path)
+
+    def is_read_by(self, given: Location) -> bool:
+        return would_list(given, Location("file", str(self.path))) and not Path(given.path).is_file()
 
     def overwrites(self, path: Path) -> bool:
         return self.path.exists() and self.path.samefile(path)
@@ -74,11 +97,26 @@ def destination_of(output: str | os.PathLike[str], format: ExportFormat | None) 
     """Refuses now what would otherwise fail after hours of work."""
     if output == "-":
         return StandardOutput(format or "jsonl")
-    path = Path(output).expanduser()
-    if path.is_dir():
-        raise OptionError(f"{path} is a folder. Give `output` a file's name.")
+    try:
+        location = Location.parse(output)
+    except LocationError as error:
+        raise OptionError(f"`output`: {error.message}.") from None
+    path, is_local = Path(location.path), location.scheme == "file"
+    is_folder = path.is_dir() if is_local else not (path.suffix and location.parents)
+    if is_folder or os.fspath(output).endswith("/"):
+        from .parts import Parts
+
+        if format not in (None, "parquet"):
+            raise OptionError(
+                f"The folder {location} takes Parquet parts. For {format}, give `output` a file's name."
+            )
+        return Parts(location)
     if not (format := format or FORMATS.get(path.suffix.lower())):
-        raise OptionError(f"Name {path} .jsonl, .csv or .parquet, or give `format`.")
+        raise OptionError(f"Name {location} .jsonl, .csv or .parquet, end it with /, or give `format`.")
+    if not is_local:
+        from .parts import FileInBucket
+
+        return FileInBucket(location, format)
     if not path.exists() and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise OptionError(f"Cannot write {path}: {path.parent} is not a folder that you can write to.")
     return File(path, format)

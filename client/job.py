@@ -15,8 +15,8 @@ from ..protocol.jobs import ErrorGroup, JobObject
 from ..protocol.states import Status
 from ..protocol.warnings import JobWarning
 from .connection import LONG_PATIENCE_SECONDS, Connection, Retries
-from .destinations import Destination, destination_of
-from .errors import FailedRowsWarning, InputError, UnavailableError
+from .destinations import Destination, Export, destination_of
+from .errors import FailedRowsWarning, InputError, StorageError, UnavailableError
 from .options import export_query, refuse_unknown, retry_request
 from .orders import Order
 from .progress import Progress, describe, describe_warning, progress_for
@@ -151,17 +151,25 @@ class Job:
             if not order.source.in_memory:
                 self._warn_of_failures()
                 return Path(output) if "://" not in (output := str(order.destination)) else output
+        elif self.info.errors:
+            raise StorageError(f"{self.info.errors.data[0].message}.")
+        elif self.info.output_url and not order.source.in_memory:
+            self._warn_of_failures()
+            return self.info.output_url
         return self._like_input(order, self._query({}))
 
     def write(self, destination: Destination, **options: Any) -> None:
         """Writes the results so far."""
-        query = self._query(options)
-        destination.write(lambda **more: self.export(**query | more))
+        destination.write(Export(self.id, self._query(options), self.export, self._part_ranges))
 
     def export(self, **query: Any) -> Generator[bytes]:
         """The bytes of the API's export with exactly this query. Of a running job, its results so far."""
         query = {name: "" if value == [] else value for name, value in query.items()}  # `keep=` is none
         return download(self._connection, f"{self._path}/export", query)
+
+    def _part_ranges(self) -> list[range]:
+        parts = self._connection.call("GET", f"{self._path}/parts")["data"]
+        return [range(part["start"], part["stop"]) for part in parts]
 
     def _query(self, options: Mapping[str, Any]) -> dict[str, Any]:
         refuse_unknown(options, ExportQuery.model_fields)
@@ -197,7 +205,7 @@ class Job:
 
     def _ran(self) -> Self:
         info = self.wait().info
-        if info.status is Status.FAILED:
+        if info.refused:
             reasons = [error.message for error in info.errors.data] if info.errors else []
             raise InputError(f"The input was refused, and no row ran: {'; '.join(reasons[:3])}")
         return self

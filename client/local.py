@@ -13,7 +13,7 @@ from ..protocol.exports import OutputOptions
 from ..protocol.states import Status
 from .client import Client
 from .environment import read_settings
-from .errors import OptionError
+from .errors import OptionError, StorageError
 from .job import Job
 from .kinds import Items, Model, Paths, Table
 from .options import RUN_ONLY, SERVICE_ONLY, ModelFlags, engine_options, refuse_misplaced, with_model
@@ -28,12 +28,12 @@ _MACHINE_FLAGS = ("device", "dtype", "memory_fraction", "eager", "ignore_weights
 
 
 @overload
-def run(data: Paths, *, model: Model, progress: bool = True, **options: Any) -> Any: ...
+def run(data: Paths | None = None, *, model: Model, progress: bool = True, **options: Any) -> Any: ...
 @overload
 def run(data: Items, *, model: Model, progress: bool = True, **options: Any) -> list[dict[str, Any]]: ...
 @overload
 def run(data: Table, *, model: Model, progress: bool = True, **options: Any) -> Table: ...
-def run(data: object, *, model: Model, progress: bool = True, **options: Any) -> Any:
+def run(data: object = None, *, model: Model, progress: bool = True, **options: Any) -> Any:
     """Runs one job on this machine, and returns the rows with their results beside them.
 
     `data` is a pandas or polars frame, an Arrow table, a `datasets.Dataset`, or a list of dicts or texts, and
@@ -96,6 +96,8 @@ def running(order: Order, flags: EngineOptions, settings: "Settings", progress: 
     order = replace(order, options=replace(order.options, request=request))
     with run_folder(settings.data_dir, run_name(order, flags), order.options.own.restart) as folder:
         used_before = (folder / DATABASE).exists()
+        if order.destination and not (folder / STARTED).exists():
+            order.destination.check_free()  # as `start` will, but before the model's load
         with private_stack(_private(settings, folder, flags), progress) as (stack, client):
             from ..store import leases
 
@@ -115,9 +117,18 @@ def running(order: Order, flags: EngineOptions, settings: "Settings", progress: 
             try:
                 yield job
             finally:
-                if job.info.status is Status.FAILED:  # no row ran, so there is nothing to resume
+                if job.info.refused:  # so there is nothing to resume
                     (folder / STARTED).unlink()
+                elif job.info.status is Status.FAILED and not order.destination:
+                    raise _unwritten(job)
         (folder / STARTED).unlink(missing_ok=True)
+
+
+def _unwritten(job: Job) -> StorageError:
+    """For the job's own error, whose remedy needs a service that stays."""
+    assert job.info.errors
+    cause = job.info.errors.data[0].message.rpartition(". The results")[0]
+    return StorageError(f"{cause}. The results are kept: run it again, with `output` as well.")
 
 
 def _private(settings: "Settings", folder: Path, flags: EngineOptions) -> "Settings":

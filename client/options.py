@@ -34,7 +34,9 @@ class ClientOptions(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    output: PathText | None = Field(None, description="A .jsonl, .csv or .parquet file for the results.")
+    output: PathText | None = Field(
+        None, description="A .jsonl, .csv or .parquet file, or a folder/ for Parquet parts; also in s3://."
+    )
     template_file: PathText | None = Field(None, description="A file that holds the `template`.")
     system_file: PathText | None = Field(None, description="A file that holds the `system_template`.")
     restart: bool = Field(False, description="Drop an interrupted run's results.")
@@ -88,7 +90,7 @@ class ModelFlags(BaseModel):
 
 
 FLAG_VARIABLES = {name: f"BATCHYARD_{name.upper()}" for name in ("device", "dtype", "memory_fraction")}
-INPUT_FIELDS = frozenset({"inputs", "input_file_id"})  # a `Source` fills these in
+INPUT_FIELDS = frozenset({"inputs", "input_file_id", "input_file_ids"})  # a `Source` fills these in
 JOB_OPTIONS = JobRequest.model_fields.keys() - INPUT_FIELDS
 REQUEST_FIELDS = {name for body in BODY_TYPES.values() for name in body.model_fields} | {"reward_model"}
 SERVICE_ONLY = frozenset({"priority", "completion_window", "webhook_url", "output_expires_after"})
@@ -112,7 +114,7 @@ class Options:
         request = _as_json(JobRequest, given)
         if fields := {name: _json(name, value) for name, value in given.items() if name not in named}:
             request["params"] = _with_fields(request.get("params", {}), fields)
-        _checked(JobRequest, {"input_file_id": "", **request})
+        _checked(JobRequest, request if "input_url" in request else {"input_file_id": "", **request})
         return cls(request, export_query(given), _checked(ClientOptions, given))
 
 

@@ -1,14 +1,14 @@
 """A job as the user asked for it: the rows, the options, and where the results go."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from .destinations import Destination, destination_of
 from .errors import OptionError
 from .options import Options
-from .sources import Source, source_of
+from .sources import AtService, Source, source_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,15 @@ def order_of(data: object, keywords: Mapping[str, Any]) -> Iterator[Order]:
     destination = None if output is None else destination_of(output, options.export.get("format"))
     if options.export.get("pairs") and options.request.get("kind") != "best_of_n":
         raise OptionError("`pairs` needs `kind` best_of_n.")
-    with source_of(data) as source:
+    input_url, output_url = map(options.request.get, ("input_url", "output_url"))
+    if (data is None) == (input_url is None):
+        raise OptionError("Give either the rows or `input_url`.")
+    if output_url and destination is None and (unused := options.export.keys() - options.request.keys()):
+        raise OptionError(f"`{min(unused)}` is for `output`, and does not apply to `output_url`.")
+    with nullcontext(AtService(input_url, ())) if input_url else source_of(data) as source:
+        for given in source.given:
+            if destination and destination.is_read_by(given):
+                raise OptionError(f"The results would become a part of the input, {given}. Change `output`.")
         for file in source.files:
             if destination and file.path and destination.overwrites(file.path):
                 raise OptionError(f"The results would overwrite the input, {file.place}. Change `output`.")

@@ -102,6 +102,8 @@ def describe(job: JobObject) -> str:
 
 
 def describe_warning(warning: JobWarning) -> str:
+    if not warning.first_line:  # it is about whole files
+        return f"{warning.count:,} files: " * (warning.count > 1) + warning.message
     rows = f"{warning.count:,} rows like " * (warning.count > 1)
     return f"{rows}line {warning.first_line:,}: {warning.message}"
 

@@ -5,11 +5,12 @@ import os
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, ClassVar, Self
 
+from ..locations.urls import Location
 from .errors import InputError
 
 if TYPE_CHECKING:
@@ -17,6 +18,10 @@ if TYPE_CHECKING:
 
 BLOCK_BYTES = 1 << 20
 _DATA_PATH = re.compile(r".{1,4000}\.(?:jsonl?|csv|tsv|xlsx|parquet|arrow)(?:\.gz|\.zst)?", re.IGNORECASE)
+
+
+class Names(tuple[str, ...]):
+    """Of files, as a command is given them. A plain list of texts may be rows."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,12 +53,14 @@ class Source:
 
     title: str  # the job's, unless it is given a `name`
     files: Sequence[InputFile]
+    notes: Sequence[str] = field(default=(), kw_only=True)  # of how they were chosen, for the user
+    given: Sequence[Location] = field(default=(), kw_only=True)  # the files, folders and globs as named
     in_memory: ClassVar[bool] = False  # `run` returns its results even if it also writes them
 
     def send(self, upload: Callable[[InputFile], str]) -> dict[str, Any]:
         """The fields of POST /v1/jobs that name the input. `upload` gives a file's id."""
-        (file,) = self.files
-        return {"input_file_id": upload(file)}
+        file_ids = [*map(upload, self.files)]
+        return {"input_file_ids": file_ids} if len(file_ids) > 1 else {"input_file_id": file_ids[0]}
 
     def identify(self, digest: "hashlib._Hash") -> object:
         """Feeds the rows to the digest that names a run's folder, and returns what else tells them apart."""
@@ -67,6 +74,17 @@ class Source:
         return results
 
 
+@dataclass(frozen=True)
+class AtService(Source):
+    """The service reads the job's `input_url` by itself."""
+
+    def send(self, upload: Callable[[InputFile], str]) -> dict[str, Any]:
+        return {}
+
+    def identify(self, digest: "hashlib._Hash") -> object:
+        return None
+
+
 @contextmanager
 def source_of(data: object) -> Iterator[Source]:
     """Whatever had to be written down for the upload is gone when the block ends."""
@@ -76,16 +94,18 @@ def source_of(data: object) -> Iterator[Source]:
         with frame_source(data) as source:
             yield source
         return
-    if paths[1:]:
-        raise InputError("A job reads one file.")
-    file = InputFile.at(Path(paths[0]).expanduser())
-    yield Source(file.name, [file])
+    from .paths import files_of
+
+    with files_of(paths) as source:
+        yield source
 
 
 def paths_in(data: object) -> list[str]:
     """Empty if `data` holds the rows themselves. Texts in a list are rows unless each names files of data."""
     if isinstance(data, str | os.PathLike):
         return [os.fspath(data)]
+    if isinstance(data, Names):
+        return list(data)
     if not isinstance(data, list | tuple) or not all(isinstance(item, str | os.PathLike) for item in data):
         return []
     if any(isinstance(item, os.PathLike) for item in data) or all(map(_names_data, data)):
@@ -98,4 +118,6 @@ def _names_data(text: str) -> bool:
     one_word = not re.search(r"\s", text)
     if text.startswith(("s3://", "hf://")):
         return one_word
+    if text.endswith("/"):
+        return os.access(text, os.F_OK)
     return bool(_DATA_PATH.fullmatch(text)) and (one_word or os.access(text, os.F_OK))

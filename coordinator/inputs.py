@@ -5,7 +5,11 @@ from contextlib import ExitStack
 
 from ..formats.errors import FileError
 from ..formats.reading import OpenFile, open_file
-from ..protocol.warnings import Warnings
+from ..locations.drivers import read_unchanged
+from ..locations.roots import Roots
+from ..locations.urls import Entry, Location
+from ..protocol.warnings import Remark, Warnings
+from ..rows.lines import Row
 from ..settings import Settings
 from ..store import files, jobs, plans, rows, sources
 from ..store.database import Database
@@ -15,8 +19,11 @@ from ..store.rows import Waiting
 from ..store.sources import Source
 
 
-def chunks_of(database: Database, source: Source) -> Iterator[bytes] | None:
+def chunks_of(settings: Settings, database: Database, source: Source) -> Iterator[bytes] | None:
     """The bytes of a source's file. None if its rows came inline."""
+    if source.url:
+        Roots(settings.storage_roots).check(location := Location.parse(source.url))
+        return read_unchanged(Entry(location, size=source.size or 0, version=source.version or ""))
     return files.read_chunks(database, source.file_id) if source.file_id else None
 
 
@@ -29,8 +36,9 @@ class Input:
         self.claim = claim
         self.span = 0
         self._database = database
+        self._warnings = warnings
         self._file: OpenFile | None = None
-        if (chunks := chunks_of(database, claim.source)) is not None:
+        if (chunks := chunks_of(settings, database, claim.source)) is not None:
             options = claim.source.spec_of(claim.job.spec).file_options
             self._file = file = cleanup.enter_context(open_file(chunks, options, settings, warnings))
             self.claim = plans.describe(
@@ -56,10 +64,19 @@ class Input:
             if old.whole:
                 return
             source, self.span = old, (first := max(first, old.stored_until))
-        for row in self._file.rows if self._file else ():
+        for row in self._rows_of_file():
             self.span = row.index + 1
             if row.index >= first:
                 yield Waiting(row)
+
+    def _rows_of_file(self) -> Iterator[Row]:
+        """Tools that split a data set leave empty shards, so among several files one may have no rows."""
+        try:
+            yield from self._file.rows if self._file else ()
+        except FileError as error:
+            if error.code != "empty_file" or self.claim.source.name is None:
+                raise
+            self._warnings.add(0, Remark("empty_shard", error.message))
 
     def _copied(self, number: int) -> tuple[Job, Source]:
         with self._database.read() as connection:

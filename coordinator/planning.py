@@ -4,13 +4,15 @@ import logging
 import sqlite3
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 from sqlalchemy import Connection
 
 from ..formats.errors import FileError, too_many_rows
+from ..locations.urls import LocationError
 from ..processes import logs
-from ..protocol.errors import LineError
+from ..protocol.errors import LineError, printable
 from ..protocol.limits import past_limit
 from ..protocol.states import Status
 from ..protocol.warnings import Warnings
@@ -21,7 +23,9 @@ from ..store.database import UNAVAILABLE, Database
 from ..store.job_records import Job
 from ..store.plans import Claim, LeaseLost, Plan
 from ..store.rows import Waiting
+from .columns import check_together
 from .inputs import Input
+from .leases import renewing
 from .passes import Checking, InputRefused, Ordering
 
 log = logging.getLogger(__name__)
@@ -63,7 +67,7 @@ def plan_next(settings: Settings, database: Database, on_shards: OnShards = lamb
 def _attempt(settings: Settings, database: Database, claim: Claim, on_shards: OnShards) -> Job:
     job = claim.job
     try:
-        with _renewing(database, claim, settings.lease_seconds):
+        with renewing(partial(plans.renew, database, claim), settings.lease_seconds):
             job = _plan(settings, database, claim, on_shards)
         if job.status.ended and (job.terms.dry_run or not job.total) and job.status is not Status.CANCELLED:
             retention.remove_rows(database, job.number)
@@ -90,11 +94,18 @@ def _plan(settings: Settings, database: Database, claim: Claim, on_shards: OnSha
         with ExitStack() as cleanup:
             plan = _read(settings, database, claim, on_shards, cleanup)
             with database.write() as connection:
-                return plans.finish(connection, claim, plan)
+                job = plans.finish(connection, claim, plan)
+                check_together(connection, job, claim.source)
+                return job
     except InputRefused as refused:
         errors = refused.errors
     except FileError as error:
         errors = [LineError(error.code, placed(error.message, None, claim.source.name), error.line)]
+    except LocationError as error:
+        if error.passing and claim.source.attempts < EXHAUSTED:  # it is tried again once its lease runs out
+            log.warning("a file was not read; trying again", extra={"job": claim.job.id, "code": error.code})
+            return claim.job
+        errors = [LineError(error.code, printable(error.message), param="input_url")]
     except (LeaseLost, *_PASSING):
         raise
     except Exception as error:  # trying again would only fail again
@@ -180,20 +191,3 @@ def _announce(job: Job, on_shards: OnShards) -> None:
     if not job.status.ended:
         for model in job.provenance if job.terms.retry_of else [job.spec.model]:
             on_shards(model)
-
-
-@contextmanager
-def _renewing(database: Database, claim: Claim, lease_seconds: float) -> Iterator[None]:
-    """The one keeper of the lease, since reading and sorting can each outlast it."""
-    done = threading.Event()
-
-    def renew() -> None:
-        while not done.wait(lease_seconds / 3):
-            with suppress(*UNAVAILABLE):  # the planner's next write meets the same
-                plans.renew(database, claim, lease_seconds)
-
-    threading.Thread(target=renew, name="plan-lease", daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()

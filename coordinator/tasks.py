@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from ..processes.tickets import Tickets, model_queue
 from ..settings import Settings
-from ..store import deliveries, files, plans, retention, shards, space
+from ..store import deliveries, files, parts, plans, retention, shards, space
 from ..store.database import Database
 from . import webhooks
+from .parts import write_next
 from .planning import plan_next
 
 
@@ -38,6 +39,11 @@ def _plan(context: Context) -> None:
         pass
 
 
+def _write_parts(context: Context) -> None:
+    while write_next(context.settings, context.database):
+        pass
+
+
 def _send(context: Context) -> None:
     webhooks.send_due(context.settings, context.database)
 
@@ -54,6 +60,8 @@ def _tidy(context: Context) -> None:
 TASKS = {
     # Several slots, so that a small file does not wait behind a large one.
     "plan": Task(_plan, plans.waiting, slots=4, poll_seconds=0.05),
+    # One slot makes a row group while the other waits for its upload.
+    "part": Task(_write_parts, parts.waiting, slots=2),
     # Slots enough that the caps in `store.deliveries` are what a slow receiver meets.
     "send": Task(_send, deliveries.waiting, slots=1024),
     "tidy": Task(_tidy, lambda _: 1, slots=1, sweeps_apart=30, poll_seconds=1),

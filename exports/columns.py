@@ -1,10 +1,11 @@
 """What a job's flat exports hold, which is known before any result is read."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from ..formats.errors import FileError
 from ..formats.shapes import Shape
 from ..formats.surveys import Survey
 from ..formats.tables import EXTRAS
@@ -33,7 +34,8 @@ def columns_of_job(results: Results) -> JobColumns:
     job, inputs, views = results.job, Survey(), defaultdict[str, Survey](Survey)
     of_sources: list[sources.Columns] = []
     for each in (job, *results.retries):
-        found = sources.columns_of(results.database, each.number)
+        with results.database.read() as connection:
+            found = sources.columns_of(connection, each.number)
         of_sources = max(of_sources, found, key=len)  # a retry reads the files that its job never reached
         if each.output is None:
             _read_through(Results(results.database, each, results.limits), inputs, views)
@@ -49,15 +51,29 @@ def columns_of_job(results: Results) -> JobColumns:
     outputs += tuple(name for name in EXTRAS if name in seen)
     typed = None if job.spec.schema is None else shape_of(job.spec.schema)
     has_envelopes = job.spec.batch or "custom_id" in seen or not inputs.columns
-    types = {source.column_types for source in of_sources}
+    try:
+        types = types_of(of_sources)
+    except FileError:  # which fails the job, but the rows that had run are still given
+        types = None
     return JobColumns(
         inputs,
-        types.pop() if len(types) == 1 else None,
+        types,
         outputs,
         views,
         _answers(job.spec, inputs, seen),
         typed,
         has_envelopes,
+    )
+
+
+def types_of(of_sources: Sequence[sources.Columns]) -> str | None:
+    """The one schema of these sources' rows. FileError if they have none."""
+    if len(of_sources) == 1 or not any(source.column_types for source in of_sources):
+        return next((source.column_types for source in of_sources), None)
+    from ..formats.joining import FileColumns, joined_types  # pyarrow loads only for a job that has a schema
+
+    return joined_types(
+        [FileColumns(each.name or "", each.survey.columns, each.column_types) for each in of_sources]
     )
 
 

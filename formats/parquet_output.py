@@ -93,8 +93,8 @@ def _own_columns(table: Table, kept: KeptTypes) -> Iterator[Column]:
     for name, shape in table.columns.items():
         if name in kept.examples and _parquet_holds(field := kept.schema.field(name), kept.examples[name]):
             field = field if name in table.complete else field.with_nullable(True)
-            yield field, partial(from_json_values, like=kept.examples[name])
-        elif (kind := _arrow_type(shape)) is not None:
+            yield field, partial(_typed, like=kept.examples[name])
+        elif (kind := arrow_type(shape)) is not None:
             yield pa.field("", kind), partial(_array, kind=kind)
         else:
             yield pa.field("", pa.string()), _json_texts
@@ -125,13 +125,13 @@ def _parquet_holds(field: pa.Field, example: pa.Array) -> bool:
     return True
 
 
-def _arrow_type(shape: Shape) -> pa.DataType | None:
+def arrow_type(shape: Shape) -> pa.DataType | None:
     """None if Parquet has no type for it."""
     if isinstance(shape, list):
-        items = _arrow_type(shape[0])
+        items = arrow_type(shape[0])
         return None if items is None else pa.list_(items)
     if isinstance(shape, dict):
-        fields = {name: _arrow_type(field) for name, field in shape.items()}
+        fields = {name: arrow_type(field) for name, field in shape.items()}
         fits = fields and not any(kind is None or _SURROGATE.search(name) for name, kind in fields.items())
         return pa.struct(fields) if fits else None
     return pa.null() if shape is None else _SCALARS.get(shape)
@@ -144,6 +144,13 @@ def _array(values: list[Any], kind: pa.DataType) -> pa.Array:
         return pa.array(_without_surrogates(values), kind)
     except (pa.ArrowInvalid, pa.ArrowTypeError):  # "NaN" among numbers
         return from_json_values(_without_surrogates(values), pa.nulls(0, kind))
+
+
+def _typed(values: list[Any], like: pa.Array) -> pa.Array:
+    try:
+        return from_json_values(values, like)
+    except UnicodeEncodeError:  # from a JSONL file among Parquet ones
+        return from_json_values(_without_surrogates(values), like)
 
 
 def _texts(values: list[Any]) -> pa.Array:

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from ..protocol.jobs import MAX_FILES
 from .drivers import Reader, reader_of
 from .parts import unfinished_output
 from .urls import Entry, Location, LocationError
 
-MAX_FILES = 10_000
 NAMES_SHOWN = 3
 
 _HIDDEN = (".", "_", "~$")  # the last is Excel's lock

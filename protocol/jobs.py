@@ -22,6 +22,7 @@ filterwarnings("ignore", 'Field name "schema" in "Job(Request|Object)" shadows',
 JobKind = Literal["generation", "embedding", "reward", "best_of_n"]
 
 FILE_OPTIONS = ("column_names", "skip_lines", "sheet")
+MAX_FILES = 10_000
 MAX_PRIORITY = 1_000_000
 MAX_SKIPPED_LINES = 1_000_000
 _WINDOW = "^([0-9]{1,9})([smhd])$"
@@ -91,6 +92,13 @@ class JobRequest(OutputOptions, Submission):
     name: Title | None = Field(None, description="The job's title, which is kept as `metadata.name`.")
     inputs: list[Any] | None = Field(None, min_length=1, description="Envelopes or bare data set rows.")
     input_file_id: str | None = None
+    input_file_ids: list[str] | None = Field(
+        None, min_length=1, max_length=MAX_FILES, description="Several files as one input, in this order."
+    )
+    input_url: Url | None = Field(
+        None, description="A file, folder or glob that the service reads by itself."
+    )
+    output_url: Url | None = Field(None, description="A folder that the service writes Parquet parts to.")
     params: Params = Field({}, description="The endpoint's own fields, for every row.")
     endpoint: AnyPath | None = Field(None, description="The rows' route. /v1/completions sends raw prompts.")
     input_column: str | None = Field(None, description="The one column to read. Unset: by the row's layout.")
@@ -123,8 +131,12 @@ class JobRequest(OutputOptions, Submission):
 
     @model_validator(mode="after")
     def _one_of_each(self) -> Self:
-        if (self.inputs is None) == (self.input_file_id is None):
-            raise ValueError('give either "inputs" or "input_file_id"')
+        if [self.inputs, self.input_file_id, self.input_file_ids, self.input_url].count(None) != 3:
+            raise ValueError(
+                'give either "inputs" or "input_file_id", or else "input_file_ids" or "input_url"'
+            )
+        if self.input_file_ids and len(set(self.input_file_ids)) < len(self.input_file_ids):
+            raise ValueError('"input_file_ids" names a file twice')
         if self.input_column is not None and self.template is not None:
             raise ValueError('give "input_column" or "template", not both')
         if self.system is not None and self.system_template is not None:
@@ -219,7 +231,9 @@ class JobObject(Resource):
     stages: list[StageObject] = Field([], description="What each row goes through. `usage` is their sum.")
     errors: JobErrors | None
     warnings: list[JobWarning] = Field([], description="What ran, but may not be what was meant.")
-    input_file_id: str = Field(description="Empty when the rows came inline.")
+    input_file_id: str = Field(description="Empty unless the rows came from one uploaded file.")
+    input_url: str | None = None
+    output_url: str | None = None
     output_file_id: str | None
     error_file_id: str | None
     params: dict[str, Any]
@@ -254,6 +268,18 @@ class JobObject(Resource):
     cancelled_at: int | None
     expired_at: int | None
     expires_at: int | None
+
+    @property
+    def refused(self) -> bool:
+        """Its input was. A job that failed only at writing its parts has all its results."""
+        return self.status is Status.FAILED and self.finalizing_at is None
+
+
+class PartRange(ApiObject):
+    """The indices from `start` up to, and not with, `stop`."""
+
+    start: int
+    stop: int
 
 
 class DeletedJob(Resource):

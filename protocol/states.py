@@ -4,13 +4,14 @@ from enum import StrEnum
 
 
 class Status(StrEnum):
-    """OpenAI's batch statuses, less `finalizing`: the write of the last result also ends the job."""
+    """OpenAI's batch statuses."""
 
     VALIDATING = "validating"
     IN_PROGRESS = "in_progress"
+    FINALIZING = "finalizing"  # only with an `output_url`: every row is done, and the parts are being written
     CANCELLING = "cancelling"  # cancelled before its rows were all read
     COMPLETED = "completed"
-    FAILED = "failed"  # the input as a whole was refused, and no row ran
+    FAILED = "failed"  # the input as a whole was refused, or the parts could not be written
     CANCELLED = "cancelled"
     EXPIRED = "expired"
 
@@ -20,7 +21,7 @@ class Status(StrEnum):
 
 
 UNPLANNED = (Status.VALIDATING, Status.CANCELLING)
-UNFINISHED = (*UNPLANNED, Status.IN_PROGRESS)
+UNFINISHED = (*UNPLANNED, Status.IN_PROGRESS, Status.FINALIZING)
 
 
 class DeliveryState(StrEnum):

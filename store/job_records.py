@@ -24,6 +24,8 @@ class Terms:
     hidden: bool = False  # it is in no list, and its end makes no file and no event
     dry_run: bool = False  # its planner checks the rows, and queues none
     input_file_id: str | None = None
+    input_url: str | None = None
+    output_url: str | None = None
     retry_of: str | None = None
     webhook_url: str | None = None
     completion_window: str | None = None  # as the user wrote it
@@ -35,6 +37,7 @@ class Terms:
 class Times:
     created_at: float
     planned_at: float | None
+    finalizing_at: float | None
     cancelling_at: float | None
     ended_at: float | None
     expires_at: float | None
@@ -100,6 +103,11 @@ class Job:
     error_file_id: str | None
     errors: Sequence[LineError] | None
     warnings: Sequence[JobWarning]
+
+    @property
+    def refused(self) -> bool:
+        """Its input was. A job that failed only at writing its parts has all its results."""
+        return self.status is Status.FAILED and self.times.finalizing_at is None
 
     @classmethod
     def of(cls, record: Row[Any]) -> Self:

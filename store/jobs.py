@@ -5,10 +5,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, func, select, update
+from sqlalchemy import ColumnElement, Connection, func, insert, select, update
 
 from ..protocol.ids import new_id
 from ..protocol.states import UNFINISHED, Status
+from ..protocol.warnings import JobWarning
 from ..rows.spec import JobSpec, Stage
 from . import deliveries, models, output_files, tables
 from .columns import NOW
@@ -30,6 +31,7 @@ class NewJob:
     idempotency_key: str | None = None
     request_hash: str | None = None
     seed: int = field(default_factory=lambda: secrets.randbits(53))  # unless the params have one
+    warnings: Sequence[JobWarning] = ()
 
 
 def get(database: Database, owner: str, job_id: str) -> Job:
@@ -80,6 +82,7 @@ def create(connection: Connection, new: NewJob) -> Job | None:
         "seed": new.seed if seed is None else (int(seed) + 2**63) % 2**64 - 2**63,
         "idempotency_key": new.idempotency_key,
         "request_hash": new.request_hash,
+        "warnings": [*map(asdict, new.warnings)],
         "tallies": [Tally()] * len(new.stages),
         "output": Output().dump(),
         "expires_at": None if new.window_seconds is None else NOW + new.window_seconds,
@@ -96,7 +99,12 @@ def change(connection: Connection, job: Job, **values: Any) -> Job:
 
 def complete_if_done(connection: Connection, job: Job) -> Job:
     done = job.status is Status.IN_PROGRESS and job.completed + job.failed == job.total
-    return end(connection, job, Status.COMPLETED) if done else job
+    if not done:
+        return job
+    if job.terms.output_url is None or job.terms.dry_run:
+        return end(connection, job, Status.COMPLETED)
+    connection.execute(insert(tables.parts).values(job=job.number, number=0))
+    return change(connection, job, status=Status.FINALIZING, finalizing_at=NOW)
 
 
 def end(connection: Connection, job: Job, status: Status) -> Job:
@@ -124,6 +132,9 @@ def cancel(database: Database, owner: str, job_id: str) -> Job:
                 return end(connection, change(connection, job, cancelling_at=NOW), Status.CANCELLED)
             case Status.CANCELLING | Status.CANCELLED:
                 return job
+            case Status.FINALIZING:
+                message = f"{job.id} has run all its rows, and ends once its parts are written"
+                raise Conflict(message, code="job_finalizing")
         raise Conflict(f"{job.id} has already ended as {job.status}", code="job_ended")
 
 

@@ -3,7 +3,6 @@
 from sqlalchemy import Connection, insert
 
 from ..protocol.ids import new_id
-from ..protocol.states import Status
 from .columns import NOW
 from .job_records import Job
 from .tables import files
@@ -11,7 +10,7 @@ from .tables import files
 
 def add(connection: Connection, job: Job) -> tuple[str | None, str | None]:
     """Their ids. A file that would be empty is not made. One of unknown size is measured when it is shown."""
-    if job.terms.hidden or job.terms.dry_run or job.status is Status.FAILED:
+    if job.terms.hidden or job.terms.dry_run or job.refused:
         return None, None
     spec, lifetime = job.spec, job.terms.output_expires_seconds
 

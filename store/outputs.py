@@ -93,6 +93,19 @@ def in_input_order(
     jobs.get(database, job.owner, job.id)
 
 
+def sizes_in_order(database: Database, job: Job) -> Iterator[tuple[int, int]]:
+    """Each row's index, and the bytes that are stored of it."""
+    with database.read() as connection:
+        numbered = _numbered(connection, job)
+    for source in numbered:
+        start = source.start or 0
+        fates = set(Fate) if job.last_seq < job.total else {Fate.SUCCEEDED, Fate.FAILED}
+        for low, high in bulk.spans(start, start + source.stored_until):
+            with database.read() as connection:
+                sizes = _sizes(connection, job, source, fates, low, high)
+            yield from sizes
+
+
 def _numbered(connection: Connection, job: Job) -> list[Source]:
     return [source for source in sources.of_job(connection, job.number) if source.start is not None]
 

@@ -9,7 +9,6 @@ from sqlalchemy import Connection, Row, exists, insert, select
 from ..formats.surveys import Survey
 from ..rows.spec import FileFormat, JobSpec
 from ..rows.values import Storage
-from .database import Database
 from .tables import sources
 
 
@@ -22,6 +21,9 @@ class NewSource:
     span: int | None = None
     column_storage: dict[str, Storage] | None = None
     column_types: str | None = None
+    url: str | None = None
+    size: int | None = None
+    version: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +35,9 @@ class Source:
     place: int
     name: str | None
     file_id: str | None
+    url: str | None
+    size: int | None
+    version: str | None
     copy_of: int | None
     file_format: FileFormat
     column_storage: dict[str, Storage] | None
@@ -98,12 +103,12 @@ def by_number(connection: Connection, numbers: Collection[int]) -> dict[int, Sou
     return {record.number: Source.of(record) for record in connection.execute(query)}
 
 
-def columns_of(database: Database, job: int) -> list[Columns]:
-    """Of the sources whose rows have indices."""
+def columns_of(connection: Connection, job: int, places: Collection[int] | None = None) -> list[Columns]:
+    """Of the sources at these places, or else of all whose rows have indices."""
     query = select(*sources.c["name", "survey", "column_types"]).order_by(sources.c.place)
-    with database.read() as connection:
-        found = connection.execute(query.where(sources.c.job == job, sources.c.start.is_not(None)))
-        return [Columns(name, Survey.load(survey), types) for name, survey, types in found]
+    wanted = sources.c.start.is_not(None) if places is None else sources.c.place.in_(places)
+    found = connection.execute(query.where(sources.c.job == job, wanted))
+    return [Columns(name, Survey.load(survey), types) for name, survey, types in found]
 
 
 def for_retry(connection: Connection, job: int) -> list[NewSource]:
@@ -117,6 +122,9 @@ def for_retry(connection: Connection, job: int) -> list[NewSource]:
             old.span,
             old.column_storage,
             old.column_types,
+            None if Source(*old[:-1]).whole else old.url,
+            old.size,
+            old.version,
         )
         for old in connection.execute(query)
     ]

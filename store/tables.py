@@ -100,6 +100,8 @@ jobs = Table(
     _required("hidden", Boolean),
     _required("dry_run", Boolean),
     Column("input_file_id", Escaped),
+    Column("input_url", Escaped),
+    Column("output_url", Escaped),
     Column("retry_of", Escaped),
     Column("webhook_url", Escaped),
     Column("completion_window", Escaped),
@@ -119,6 +121,7 @@ jobs = Table(
     Column("output", Json),  # an Output; null if it has results from before those were recorded
     _created_at(),
     Column("planned_at", Double),
+    Column("finalizing_at", Double),
     Column("cancelling_at", Double),
     Column("ended_at", Double),
     Column("expires_at", Double),
@@ -139,6 +142,9 @@ sources = Table(
     _required("place", Integer),  # among its job's sources, from 0
     Column("name", Escaped),  # for messages, when the job has several
     Column("file_id", Escaped),
+    Column("url", Escaped),  # of a file that the service reads by itself
+    Column("size", BigInteger),  # this and the next: as that file was listed
+    Column("version", Escaped),
     Column("copy_of", BigInteger),  # a retry's: the source whose unanswered rows it takes
     _required("file_format", Escaped),
     Column("column_storage", Json),
@@ -222,6 +228,22 @@ shards = Table(
     _partial_index("ix_shards_held", "job", "source", where="model IS NULL"),
     _partial_index("ix_shards_long", "job", "length", where="length > 0"),
     sqlite_autoincrement=True,
+)
+
+# The steps that a finalizing job has yet to take.
+parts = Table(
+    "parts",
+    metadata,
+    Column("job", BigInteger, _belongs_to("jobs.number"), primary_key=True),
+    Column("number", Integer, primary_key=True),  # of the part; `total` for the step that closes the folder
+    Column("total", Integer),  # how many parts the job has; null for the step that cuts them
+    _counter("start"),  # this and the next bound the part's indices
+    _counter("stop"),
+    _required("claim", Escaped, default=""),  # by which the folder is known as the job's
+    _counter("attempts"),
+    Column("lease_token", Escaped),
+    _required("lease_expires_at", Double, default=0),  # after an error, when it is tried again
+    Column("error", Escaped),
 )
 
 files = Table(

@@ -15,29 +15,32 @@ from ..terminal import print_table, say
 
 
 @click.command(cls=Command, section="On this machine")
-@click.argument("file")
+@click.argument("files", metavar="FILE...", nargs=-1)
 @flags(JOB, OWN, RESTART, OUTPUT, JOB_EXPORT, JOB_MODEL, FOLDER)
-def run(file: str, data_dir: Path | None, output: str | None, **given: Any) -> int:
+def run(files: tuple[str, ...], data_dir: Path | None, output: str | None, **given: Any) -> int:
     """Run one job from a file to a file, with no service to set up.
 
-    FILE is JSONL, JSON, CSV, TSV, xlsx, Parquet or Arrow, perhaps .gz or .zst. After Ctrl-C or a crash, the
-    same command resumes the job. Exits with 0 if every row succeeded.
+    FILE is JSONL, JSON, CSV, TSV, xlsx, Parquet or Arrow, perhaps .gz or .zst; or a folder, a glob, -, s3://
+    or hf://. After Ctrl-C or a crash, the same command resumes the job. Exits with 0 if every row succeeded.
 
     \b
     batchyard run questions.jsonl -m Qwen/Qwen3-0.6B -p max_tokens=256 -o answers.jsonl
     batchyard run news.csv -m Qwen/Qwen3-0.6B --template 'Translate: {text}' -o news.out.csv
     batchyard run corpus.parquet -m intfloat/e5-small-v2 -o vectors.parquet
+    batchyard run s3://team/shards/ -m intfloat/e5-small-v2 -o s3://team/vectors/
     """
     from ...client.local import running
     from ...client.orders import order_of
+    from ...client.sources import Names
     from .. import report
     from ..progress import CommandProgress
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     model_flags = engine_options(take(given, ModelFlags.model_fields.keys() - {"kind"}))
+    output = output or (None if given["output_url"] else "-")
     settings, progress = read_settings(data_dir=data_dir), CommandProgress()
     with (
-        order_of(file, given | {"output": output or "-"}) as order,
+        order_of(Names(files) or None, given | {"output": output}) as order,
         running(order, model_flags, settings, progress) as job,
     ):
         try:

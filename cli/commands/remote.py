@@ -38,22 +38,24 @@ WAIT = [
 
 
 @click.command(cls=Command, section="With a running service")
-@click.argument("file")
+@click.argument("files", metavar="FILE...", nargs=-1)
 @flags(SERVED_JOB, OWN, OUTPUT, JOB_EXPORT, CLIENT, WAIT, AS_JSON)
-def submit(file: str, wait: bool, as_json: bool, output: str | None, **given: Any) -> int:
-    """Upload a file, start a job on it, and print the job's id.
+def submit(files: tuple[str, ...], wait: bool, as_json: bool, output: str | None, **given: Any) -> int:
+    """Upload files, start a job on them, and print the job's id.
 
-    FILE is JSONL, JSON, CSV, TSV, xlsx, Parquet or Arrow, perhaps .gz or .zst. --output and --dry-run imply
-    --wait.
+    FILE is JSONL, JSON, CSV, TSV, xlsx, Parquet or Arrow, perhaps .gz or .zst; or a folder, a glob, -, s3://
+    or hf://. --output and --dry-run imply --wait.
 
     \b
     batchyard submit questions.jsonl -m chat -p max_tokens=256 --wait
     batchyard submit corpus.csv -m embed -o vectors.parquet
+    batchyard submit --input-url s3://team/shards/ --output-url s3://team/vectors/ -m embed
     """
     from ...client.orders import order_of
+    from ...client.sources import Names
 
     client = _client(given)
-    with order_of(file, given | {"output": None if output == "-" else output}) as order:
+    with order_of(Names(files) or None, given | {"output": None if output == "-" else output}) as order:
         job = client.start(order, CommandProgress())
     return _started(job, wait or job.info.dry_run or bool(order.destination), as_json, order.destination)
 

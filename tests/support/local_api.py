@@ -36,7 +36,7 @@ class LocalApi(TestClient):
 
     def submit(self, headers=None, **request):
         request = {"model": "chat", **request}
-        if "input_file_id" not in request:
+        if not request.keys() & {"input_file_id", "input_file_ids", "input_url"}:
             request.setdefault("inputs", [{"prompt": "Hello"}])
         return self.post("/v1/jobs", content=json.dumps(request), headers=headers)
 

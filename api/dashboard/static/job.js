@@ -42,7 +42,7 @@ export function jobPage(id) {
     if (done > seenDone) points = (await get(`jobs/${id}/throughput`)).data;
     [seenDone, seenFailed] = [done, job.request_counts.failed];
     await feed.readMore(job, done);
-    const runs = !job.dry_run && job.status !== "failed";
+    const runs = !job.dry_run && (job.status !== "failed" || job.finalizing_at !== null);
     document.title = `${jobName(job)} · batchyard`;
     update(
       node,
@@ -149,7 +149,10 @@ function errorsCard(job, groups) {
 function warningsCard(warnings) {
   const cells = (warning) => [
     count(warning.count),
-    [`line ${count(warning.first_line)}: ${warning.message}`, html("small", html("code", warning.code))],
+    [
+      (warning.first_line ? `line ${count(warning.first_line)}: ` : "") + warning.message,
+      html("small", html("code", warning.code)),
+    ],
   ];
   return (
     warnings.length > 0 &&

@@ -6,6 +6,7 @@ import { words } from "./format.js";
 const TONES = {
   validating: "busy",
   in_progress: "busy",
+  finalizing: "busy",
   cancelling: "warn",
   completed: "good",
   failed: "bad",
@@ -22,7 +23,9 @@ export const kindName = (job) =>
   (job.kind === "best_of_n" ? "Best of n" : words(job.kind)) + (job.dry_run ? ", dry run" : "");
 
 export const statusBadge = (job) =>
-  job.progress.notice ? badge("warn", "Waiting") : badge(TONES[job.status] ?? "idle", words(job.status));
+  job.progress.notice && job.status !== "finalizing"
+    ? badge("warn", "Waiting")
+    : badge(TONES[job.status] ?? "idle", words(job.status));
 
 export function progressBar(job) {
   const { total, completed, failed } = job.request_counts;

@@ -1,0 +1,119 @@
+"""Measures a hundred Parquet shards against the same rows in one file, and against ten times the rows.
+
+    python benchmarks/shards.py
+    python benchmarks/shards.py --way service --place s3 --database postgresql
+
+Real processes, a real tokenizer, and one worker whose engine answers at once. A job is timed from the
+command's start until its parts are written. The peaks are Linux's own counts, of a stack that ran no more.
+
+client    `batchyard submit FOLDER -o FOLDER/`: the command uploads the shards and writes the parts
+service   `batchyard submit --input-url ... --output-url ... --wait`
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import count, islice
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.dataset
+import pyarrow.parquet as pq
+from scale import REAL, TEXT_TOKENS, Site, open_site, show, texts
+from support.buckets import InBucket, OnDisk, Place, S3Server
+from support.memory import peak_bytes
+
+SHARDS = 100
+_numbers = count()
+
+
+@contextmanager
+def open_place(kind: str) -> Iterator[Place]:
+    with ExitStack() as exits:
+        if kind == "s3":
+            exits.callback((server := S3Server()).remove)
+            os.environ.update(server.environment())
+            place: Place = InBucket(server, server.new_url())
+        else:
+            place = OnDisk(Path(exits.enter_context(tempfile.TemporaryDirectory())) / "root")
+        os.environ["BATCHYARD_STORAGE_ROOTS"] = place.url
+        yield place
+
+
+def write_shards(place: Place, name: str, rows: int, shards: int) -> None:
+    every = texts(rows, TEXT_TOKENS - 2)
+    for shard in range(shards):
+        ids = range(rows * shard // shards, rows * (shard + 1) // shards)
+        sink = pa.BufferOutputStream()
+        pq.write_table(pa.table({"id": ids, "text": [*islice(every, len(ids))]}), sink)
+        place.put(f"{name}/{shard:03}.parquet", sink.getvalue().to_pybytes())
+
+
+def run(site: Site, place: Place, way: str, name: str, rows: int) -> tuple[float, int]:
+    """The rows for each second, and the command's peak in bytes."""
+    output = f"out-{next(_numbers)}"
+    source, target = f"{place.url}/{name}/", f"{place.url}/{output}/"
+    ends = [source, "-o", target] if way == "client" else ["--input-url", source, "--output-url", target]
+    command = [sys.executable, "-m", "batchyard", "submit", *ends, "-m", str(REAL), "--wait"]
+    start, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile() as log:
+        process = subprocess.Popen(command, env=os.environ | site.stack.variables, stdout=log, stderr=log)
+        while process.poll() is None:
+            peak = max(peak, peak_bytes(process))
+            time.sleep(0.02)
+        seconds = time.perf_counter() - start
+        log.seek(0)
+        assert process.returncode == 0, log.read().decode()
+    ids = pyarrow.dataset.dataset(f"{place.path}/{output}", filesystem=place.files).to_table(["id"])["id"]
+    assert ids.to_pylist() == list(range(rows))
+    place.files.delete_dir(f"{place.path}/{output}")
+    return rows / seconds, peak
+
+
+def measure(place: Place, way: str, options: argparse.Namespace) -> None:
+    print(f"{way}, {options.place}, {options.database}")
+    rows = options.rows
+    with open_site(options.database, [REAL]) as site:
+        run(site, place, way, "warm", SHARDS)
+        many = [run(site, place, way, "many", rows)]
+        peaks = f"{site.peaks(REAL)}, command {many[0][1] / 1e6:.0f}"
+        one = [run(site, place, way, "one", rows)]
+        for _ in range(options.repeats - 1):
+            many.append(run(site, place, way, "many", rows))
+            one.append(run(site, place, way, "one", rows))
+    of_one, of_many = (statistics.median(rate for rate, _ in runs) for runs in (one, many))
+    show(f"Rows/s, {rows:,} in one file", f"{of_one:,.0f}")
+    show(f"Rows/s, {rows:,} in {SHARDS} shards", f"{of_many:,.0f}: {of_many / of_one:.0%}")
+    show("Peak MB", peaks)
+    with open_site(options.database, [REAL]) as site:
+        run(site, place, way, "warm", SHARDS)
+        rate, peak = run(site, place, way, "large", 10 * rows)
+        show(f"Rows/s, {10 * rows:,} in {SHARDS} shards", f"{rate:,.0f}")
+        show("Peak MB", f"{site.peaks(REAL)}, command {peak / 1e6:.0f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--way", choices=["client", "service"], nargs="+", default=["client", "service"])
+    parser.add_argument("--place", choices=["disk", "s3"], default="disk")
+    parser.add_argument("--database", choices=["sqlite", "postgresql"], default="sqlite")
+    parser.add_argument("--rows", type=int, default=20_000)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    with open_place(options.place) as place:
+        write_shards(place, "warm", SHARDS, 1)
+        write_shards(place, "one", options.rows, 1)
+        write_shards(place, "many", options.rows, SHARDS)
+        write_shards(place, "large", 10 * options.rows, SHARDS)
+        for way in options.way:
+            measure(place, way, options)
+
+
+if __name__ == "__main__":
+    main()

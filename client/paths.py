@@ -1,0 +1,111 @@
+"""Rows in files, folders, globs, buckets, the hub and pipes, read with the user's own credentials."""
+
+import codecs
+import hashlib
+import io
+import os
+import re
+import shutil
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from ..formats.streams import GZIP_MAGIC, ZSTD_MAGIC, Chunks
+from ..locations.drivers import read_unchanged
+from ..locations.listing import list_files
+from ..locations.urls import Entry, Location, LocationError
+from .errors import InputError, writing
+from .sources import BLOCK_BYTES, InputFile, Source
+
+STANDARD_INPUT = "-"
+_JSON_START = re.compile(rb'\s*([{\[]|"([^"\\\n]|\\.)*+"[ \t]*(\r?\n|$)|$)')  # or a line that is one text
+
+
+@dataclass(frozen=True)
+class Files(Source):
+    versions: Sequence[str | None]  # for each file that is too far away to read just for its digest
+
+    def identify(self, digest: "hashlib._Hash") -> object:
+        if list(self.versions) == [None]:
+            return super().identify(digest)
+        for file, version in zip(self.files, self.versions, strict=True):
+            if version is None:
+                for block in file.blocks():
+                    digest.update(block)
+        return [
+            [Path(file.name).suffixes, file.size, version and [file.place, version]]
+            for file, version in zip(self.files, self.versions, strict=True)
+        ]
+
+
+@contextmanager
+def files_of(names: Sequence[str | os.PathLike[str]]) -> Iterator[Source]:
+    with ExitStack() as cleanup, _refusing():
+        given = [Location.parse(name) for name in names if name != STANDARD_INPUT]
+        pipes = [
+            location for location in given if location.scheme == "file" and Path(location.path).is_fifo()
+        ]
+        listing = list_files(location for location in given if location not in pipes)
+        several = len(listing.files) + len(names) - len(given) + len(pipes) > 1
+        found = [(_listed(entry, several), _version(entry)) for entry in listing.files]
+        for pipe in pipes:
+            with Path(pipe.path).open("rb") as data:
+                found.append((_saved(data, pipe.name, str(pipe), cleanup), None))
+        if STANDARD_INPUT in names:
+            found.insert(0, (_saved(sys.stdin.buffer, "standard input", "standard input", cleanup), None))
+        found = [(file, version) for file, version in found if file.size] or found[
+            :1
+        ]  # an upload needs a byte
+        files, versions = zip(*found, strict=True)
+        title = found[0][0].name if not several else ", ".join(map(os.fspath, names))
+        notes = [f"Some files are {listing.warning}."] if listing.warning else []
+        yield Files(title, files, versions, notes=notes, given=given)
+
+
+def _listed(entry: Entry, several: bool) -> InputFile:
+    """Among several, a file is uploaded under its whole name, by which errors tell it from the others."""
+    location = entry.location
+
+    def chunks() -> Iterator[bytes]:
+        with _refusing():
+            yield from read_unchanged(entry)
+
+    path = Path(location.path) if location.scheme == "file" else None
+    name = str(location) if several else location.name
+    return InputFile(name, str(location), entry.size, lambda: io.BufferedReader(Chunks(chunks())), path)
+
+
+def _version(entry: Entry) -> str | None:
+    return None if entry.location.scheme == "file" else entry.version
+
+
+def _saved(data: IO[bytes], name: str, place: str, cleanup: ExitStack) -> InputFile:
+    """A pipe can be read only once. Its copy has no name, so not even a kill leaves it behind."""
+    with writing(f"a copy of {place} in {tempfile.gettempdir()}", "Make room there, or set TMPDIR."):
+        copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        shutil.copyfileobj(data, copy, BLOCK_BYTES)
+        copy.flush()
+    size, read_at = copy.tell(), partial(os.pread, copy.fileno(), BLOCK_BYTES)
+    name += "" if Path(name).suffix else _suffix_of(read_at(0))
+    return InputFile(
+        name, place, size, lambda: io.BufferedReader(Chunks(map(read_at, range(0, size, BLOCK_BYTES))))
+    )
+
+
+def _suffix_of(start: bytes) -> str:
+    """Only a name tells CSV from JSON, and a pipe has none. A binary format's first bytes outrank it."""
+    is_compressed = start.startswith(GZIP_MAGIC) or ZSTD_MAGIC.match(start)
+    return "" if is_compressed or _JSON_START.match(start.removeprefix(codecs.BOM_UTF8)) else ".csv"
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except LocationError as error:
+        raise InputError(f"{error.message}.") from None
