@@ -56,7 +56,9 @@ class Client:
         return self._submit(data, options | {"model": model}, progress)
 
     @overload
-    def run(self, data: Paths | None = None, *, model: Model, progress: bool = True, **options: Any) -> Any: ...
+    def run(
+        self, data: Paths | None = None, *, model: Model, progress: bool = True, **options: Any
+    ) -> Any: ...
     @overload
     def run(
         self, data: Items, *, model: Model, progress: bool = True, **options: Any

@@ -1,4 +1,4 @@
-"""Where a job's results go. `destination_of` is the one place that chooses."""
+"""Where a job's results go."""
 
 import os
 import sys
@@ -9,11 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from ..locations.listing import would_list
-from ..locations.urls import Location, LocationError
+from ..locations.urls import Location
 from ..protocol.exports import ExportFormat
-from .errors import OptionError, writing
-
-FORMATS: dict[str, ExportFormat] = {"": "jsonl", ".jsonl": "jsonl", ".csv": "csv", ".parquet": "parquet"}
+from .errors import writing
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,32 +89,3 @@ class File(Destination):
                 partial.replace(target)
             finally:
                 partial.unlink(missing_ok=True)
-
-
-def destination_of(output: str | os.PathLike[str], format: ExportFormat | None) -> Destination:
-    """Refuses now what would otherwise fail after hours of work."""
-    if output == "-":
-        return StandardOutput(format or "jsonl")
-    try:
-        location = Location.parse(output)
-    except LocationError as error:
-        raise OptionError(f"`output`: {error.message}.") from None
-    path, is_local = Path(location.path), location.scheme == "file"
-    is_folder = path.is_dir() if is_local else not (path.suffix and location.parents)
-    if is_folder or os.fspath(output).endswith("/"):
-        from .parts import Parts
-
-        if format not in (None, "parquet"):
-            raise OptionError(
-                f"The folder {location} takes Parquet parts. For {format}, give `output` a file's name."
-            )
-        return Parts(location)
-    if not (format := format or FORMATS.get(path.suffix.lower())):
-        raise OptionError(f"Name {location} .jsonl, .csv or .parquet, end it with /, or give `format`.")
-    if not is_local:
-        from .parts import FileInBucket
-
-        return FileInBucket(location, format)
-    if not path.exists() and not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
-        raise OptionError(f"Cannot write {path}: {path.parent} is not a folder that you can write to.")
-    return File(path, format)

@@ -14,8 +14,9 @@ from ..protocol.exports import ExportQuery
 from ..protocol.jobs import ErrorGroup, JobObject
 from ..protocol.states import Status
 from ..protocol.warnings import JobWarning
+from .choosing import destination_of
 from .connection import LONG_PATIENCE_SECONDS, Connection, Retries
-from .destinations import Destination, Export, destination_of
+from .destinations import Destination, Export
 from .errors import FailedRowsWarning, InputError, StorageError, UnavailableError
 from .options import export_query, refuse_unknown, retry_request
 from .orders import Order

@@ -5,10 +5,11 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from .destinations import Destination, destination_of
+from .choosing import destination_of, source_of
+from .destinations import Destination
 from .errors import OptionError
 from .options import Options
-from .sources import AtService, Source, source_of
+from .sources import AtService, Source
 
 
 @dataclass(frozen=True, slots=True)

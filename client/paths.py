@@ -44,7 +44,7 @@ class Files(Source):
 
 
 @contextmanager
-def files_of(names: Sequence[str | os.PathLike[str]]) -> Iterator[Source]:
+def files_of(names: Sequence[str]) -> Iterator[Source]:
     with ExitStack() as cleanup, _refusing():
         given = [Location.parse(name) for name in names if name != STANDARD_INPUT]
         pipes = [
@@ -62,7 +62,7 @@ def files_of(names: Sequence[str | os.PathLike[str]]) -> Iterator[Source]:
             :1
         ]  # an upload needs a byte
         files, versions = zip(*found, strict=True)
-        title = found[0][0].name if not several else ", ".join(map(os.fspath, names))
+        title = found[0][0].name if not several else ", ".join(names)
         notes = [f"Some files are {listing.warning}."] if listing.warning else []
         yield Files(title, files, versions, notes=notes, given=given)
 

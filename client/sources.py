@@ -1,10 +1,8 @@
-"""Where a job's rows come from. `source_of` is the one place that chooses."""
+"""Where a job's rows come from."""
 
 import hashlib
-import os
-import re
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,11 +15,6 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 BLOCK_BYTES = 1 << 20
-_DATA_PATH = re.compile(r".{1,4000}\.(?:jsonl?|csv|tsv|xlsx|parquet|arrow)(?:\.gz|\.zst)?", re.IGNORECASE)
-
-
-class Names(tuple[str, ...]):
-    """Of files, as a command is given them. A plain list of texts may be rows."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,41 +76,3 @@ class AtService(Source):
 
     def identify(self, digest: "hashlib._Hash") -> object:
         return None
-
-
-@contextmanager
-def source_of(data: object) -> Iterator[Source]:
-    """Whatever had to be written down for the upload is gone when the block ends."""
-    if not (paths := paths_in(data)):
-        from .frame_sources import frame_source
-
-        with frame_source(data) as source:
-            yield source
-        return
-    from .paths import files_of
-
-    with files_of(paths) as source:
-        yield source
-
-
-def paths_in(data: object) -> list[str]:
-    """Empty if `data` holds the rows themselves. Texts in a list are rows unless each names files of data."""
-    if isinstance(data, str | os.PathLike):
-        return [os.fspath(data)]
-    if isinstance(data, Names):
-        return list(data)
-    if not isinstance(data, list | tuple) or not all(isinstance(item, str | os.PathLike) for item in data):
-        return []
-    if any(isinstance(item, os.PathLike) for item in data) or all(map(_names_data, data)):
-        return [os.fspath(item) for item in data]
-    return []
-
-
-def _names_data(text: str) -> bool:
-    """A mistyped name still counts, so that it is refused and not taken for a prompt."""
-    one_word = not re.search(r"\s", text)
-    if text.startswith(("s3://", "hf://")):
-        return one_word
-    if text.endswith("/"):
-        return os.access(text, os.F_OK)
-    return bool(_DATA_PATH.fullmatch(text)) and (one_word or os.access(text, os.F_OK))

@@ -29,9 +29,9 @@ def run(files: tuple[str, ...], data_dir: Path | None, output: str | None, **giv
     batchyard run corpus.parquet -m intfloat/e5-small-v2 -o vectors.parquet
     batchyard run s3://team/shards/ -m intfloat/e5-small-v2 -o s3://team/vectors/
     """
+    from ...client.choosing import Names
     from ...client.local import running
     from ...client.orders import order_of
-    from ...client.sources import Names
     from .. import report
     from ..progress import CommandProgress
 

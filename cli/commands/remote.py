@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ...client.destinations import Destination, destination_of
+from ...client.choosing import Names, destination_of
+from ...client.destinations import Destination
 from ...client.options import export_query
 from ...client.progress import rows_done
 from ..flags import (
@@ -52,7 +53,6 @@ def submit(files: tuple[str, ...], wait: bool, as_json: bool, output: str | None
     batchyard submit --input-url s3://team/shards/ --output-url s3://team/vectors/ -m embed
     """
     from ...client.orders import order_of
-    from ...client.sources import Names
 
     client = _client(given)
     with order_of(Names(files) or None, given | {"output": None if output == "-" else output}) as order:

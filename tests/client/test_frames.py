@@ -13,7 +13,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 import torch
-from batchyard.client.sources import paths_in
+from batchyard.client.choosing import paths_in
 from support.models import tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
