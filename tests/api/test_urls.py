@@ -92,7 +92,7 @@ def test_a_job_is_complete_only_once_its_parts_are_there(settings, place):
         job = finalizing(api, place, webhook_url=HOOK)
         assert (job["input_url"], job["output_url"]) == (f"{place.url}/in/", f"{place.url}/out/")
         assert [warning["code"] for warning in job["warnings"]] == ["files_passed_over", "blank_cell"]
-        assert refusal(api.post(f"/v1/jobs/{job['id']}/cancel"), 409)["code"] == "job_finalizing"
+        assert refusal(api.post(f"/v1/jobs/{job['id']}/cancel"))["code"] == "job_finalizing"
         notices = []
         while job["status"] == "finalizing":
             assert (job["completed_at"], events(api), "_SUCCESS" in place.names("out")) == (None, [], False)
