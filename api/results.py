@@ -89,7 +89,9 @@ def export_results(
     """In input order. Of a running job, the rows that are finished so far."""
     format = query.format or "jsonl"
     retries = reports.retries_of(database, job) if query.merged else ()
-    chunks = export_chunks(Results(database, job, settings, range(query.start, query.stop), retries=retries), format, query)
+    chunks = export_chunks(
+        Results(database, job, settings, range(query.start, query.stop), retries=retries), format, query
+    )
     disposition = f'attachment; filename="{job.id}{"_pairs" if query.pairs else ""}.{format}"'
     return StreamingResponse(
         chunks, media_type=MEDIA_TYPES[format], headers={"Content-Disposition": disposition}

@@ -104,7 +104,7 @@ def _added_column(column: Added) -> Column:
     if column.listed:
         items, build = _added_column(column._replace(listed=False))
         return pa.field("", pa.list_(items.type)), partial(_lists, build_items=build)
-    if (kind := _ADDED.get(column.holds) if column.holds else _arrow_type(column.shape)) is not None:
+    if (kind := _ADDED.get(column.holds) if column.holds else arrow_type(column.shape)) is not None:
         return pa.field("", kind), partial(_array, kind=kind)
     return pa.field("", pa.string()), _json_texts if column.holds in (None, "tool_calls") else _texts
 
