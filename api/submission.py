@@ -28,7 +28,7 @@ from ..store.jobs import NewJob
 from ..store.sources import NewSource
 from .dependencies import Service
 from .intake import tier_of
-from .urls import check_output, sources_at
+from .urls import check_folder, sources_at
 
 ROWS_SEARCHED_FOR_MODEL = 1000
 _WITHOUT_TURNS = ("/v1/embeddings", "/v1/rerank", "/v1/score")
@@ -77,7 +77,7 @@ def submit(
         if request.input_url is not None:
             sources, warnings = sources_at(service.settings, request.input_url)
         if request.output_url is not None:
-            check_output(service.settings, request.output_url)
+            check_folder(service.settings, request.output_url)
     window, output_lifetime = request.completion_window, request.output_expires_after
     terms = Terms(
         priority=request.priority,

@@ -42,7 +42,7 @@ def sources_at(settings: Settings, url: str) -> tuple[list[NewSource], list[JobW
     ]
 
 
-def check_output(settings: Settings, url: str) -> None:
+def check_folder(settings: Settings, url: str) -> None:
     with _refusing("output_url"):
         folder = PartsFolder(Roots(settings.storage_roots).locate(url))
         folder.check_free()
