@@ -4,43 +4,55 @@ python benchmarks/python.py --data DIR
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from workloads import build
 
-TIMED_IMPORT = "import time; start = time.perf_counter(); {}; print(time.perf_counter() - start)"
+TIMED_IMPORT = """
+from time import perf_counter, process_time
+clock, cpu = perf_counter(), process_time()
+{}
+print(perf_counter() - clock, process_time() - cpu)
+"""
+
+Cost = tuple[float, float]  # seconds on the clock, and seconds of CPU
 
 
-def import_seconds(statement: str) -> float:
-    return float(subprocess.check_output([sys.executable, "-c", TIMED_IMPORT.format(statement)]))
+def cost_of_import(statement: str) -> Cost:
+    clock, cpu = subprocess.check_output([sys.executable, "-c", TIMED_IMPORT.format(statement)]).split()
+    return float(clock), float(cpu)
 
 
-def run_seconds(data: object, model: str, rows: int) -> float:
-    """The whole call, with the model's load."""
+def cost_of_run(data: object, model: str, rows: int) -> Cost:
+    """The whole call, with the model's load and with every child process."""
     import batchyard
 
-    start = time.perf_counter()
+    before = os.times()
     results = batchyard.run(data, model=model, dtype="float32", progress=False)
+    after = os.times()
     assert len(results) == rows
-    return time.perf_counter() - start
+    return after.elapsed - before.elapsed, sum(after[:4]) - sum(before[:4])
 
 
-def compare(contenders: Mapping[str, Callable[[], float]], repeats: int) -> None:
+def compare(contenders: Mapping[str, Callable[[], Cost]], repeats: int) -> None:
     """In turns, and in both orders, since the machine's speed drifts."""
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+    costs: dict[str, list[Cost]] = {name: [] for name in contenders}
     for turn in range(repeats):
         for name in list(contenders)[:: -1 if turn % 2 else 1]:
-            seconds[name].append(contenders[name]())
-    for name, times in seconds.items():
-        print(f"{name:36} {statistics.median(times):6.2f} s   ({min(times):.2f} to {max(times):.2f})")
-    first, second = map(statistics.median, seconds.values())
-    print(f"{'ratio':36} {first / second:6.2f}\n", flush=True)
+            costs[name].append(contenders[name]())
+    for at, measure in enumerate(("on the clock", "of CPU")):
+        seconds = {name: [cost[at] for cost in costs[name]] for name in costs}
+        for name, times in seconds.items():
+            spread = f"{min(times):.2f} to {max(times):.2f}"
+            print(f"{name:36} {statistics.median(times):6.2f} s {measure} ({spread})")
+        first, second = map(statistics.median, seconds.values())
+        print(f"{'ratio':36} {first / second:6.2f}\n", flush=True)
 
 
 def main() -> None:
@@ -50,7 +62,7 @@ def main() -> None:
     arguments = parser.parse_args()
 
     statements = ("from batchyard import run, Client", "import torch")
-    compare({each: lambda each=each: import_seconds(each) for each in statements}, arguments.repeats)
+    compare({each: lambda each=each: cost_of_import(each) for each in statements}, arguments.repeats)
 
     import pandas as pd
 
@@ -58,11 +70,12 @@ def main() -> None:
         workload = build("embed", arguments.data, "float32", Path(folder))
         frame = pd.DataFrame({"text": workload.rows}, [f"row {n}" for n in range(len(workload.rows))])
         frame.to_parquet(path := Path(folder) / "rows.parquet")
+        cost_of_run(frame[:2], workload.model, 2)  # so that neither pays for this process's first imports
         print(f"{len(frame):,} rows")
         compare(
             {
-                "run on a frame": lambda: run_seconds(frame, workload.model, len(frame)),
-                "run on a Parquet file": lambda: run_seconds(path, workload.model, len(frame)),
+                "run on a frame": lambda: cost_of_run(frame, workload.model, len(frame)),
+                "run on a Parquet file": lambda: cost_of_run(path, workload.model, len(frame)),
             },
             arguments.repeats,
         )

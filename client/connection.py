@@ -4,15 +4,16 @@ import random
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
-
-import httpx2
+from typing import TYPE_CHECKING, Any
 
 from ..protocol.errors import ErrorEnvelope
 from .errors import AuthenticationError, OptionError, ServiceError, UnavailableError
 
-TIMEOUT = httpx2.Timeout(300, connect=10)
-NO_READ_TIMEOUT = httpx2.Timeout(300, connect=10, read=None)
+if TYPE_CHECKING:
+    import httpx2  # a fifth of the package's time to import, so it waits for the first client
+
+TIMEOUT = (10, 300, 300, 300)  # seconds to connect, read, write, and get a connection from the pool
+NO_READ_TIMEOUT = (10, None, 300, 300)
 CALL_PATIENCE_SECONDS = 30
 LONG_PATIENCE_SECONDS = 300  # for a wait or a transfer, which should outlast a restart of the service
 ABSENT_PATIENCE_SECONDS = 1  # for an address at which nothing has ever answered
@@ -30,6 +31,8 @@ class Connection:
         unix_socket: str | None = None,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
+        import httpx2
+
         key = (api_key or "").strip()
         if not (key.isascii() and key.isprintable()):
             raise OptionError("The API key has a character that no key has. Copy it again.")
@@ -67,8 +70,10 @@ class Connection:
                 raise
 
     @contextmanager
-    def stream(self, method: str, path: str, **arguments: Any) -> Iterator[httpx2.Response]:
+    def stream(self, method: str, path: str, **arguments: Any) -> Iterator["httpx2.Response"]:
         """One try."""
+        import httpx2
+
         if self._http.is_closed:
             raise ServiceError("The client is closed. Fetch a job's results before its `with` block ends.")
         try:
@@ -87,7 +92,7 @@ class Connection:
     def close(self) -> None:
         self._http.close()
 
-    def _refusal(self, response: httpx2.Response) -> ServiceError:
+    def _refusal(self, response: "httpx2.Response") -> ServiceError:
         status = response.status_code
         try:
             detail = ErrorEnvelope.model_validate_json(response.read()).error

@@ -130,7 +130,17 @@ def test_importing_the_client_loads_nothing_slow(tmp_path):
     code = "from batchyard import run, serve, Client, Job; import sys; print(*sys.modules)"
     loaded = set(output_of(execute(tmp_path, sys.executable, "-c", code)).split())
     assert "batchyard.client.job" in loaded
-    assert not loaded & {"click", "fastapi", "numpy", "pandas", "pyarrow", "rich", "sqlalchemy", "torch"}
+    assert not loaded & {
+        "click",
+        "fastapi",
+        "httpx2",
+        "numpy",
+        "pandas",
+        "pyarrow",
+        "rich",
+        "sqlalchemy",
+        "torch",
+    }
 
 
 @pytest.mark.parametrize(
