@@ -1,10 +1,10 @@
 """Measures a hundred Parquet shards against the same rows in one file, and against ten times the rows.
 
-    python benchmarks/shards.py
-    python benchmarks/shards.py --way service --place s3 --database postgresql
+    python benchmarks/shards.py rates
+    python benchmarks/shards.py memory --way service --place s3 --database postgresql
 
 Real processes, a real tokenizer, and one worker whose engine answers at once. A job is timed from the
-command's start until its parts are written. The peaks are Linux's own counts, of a stack that ran no more.
+command's start until its parts are written. The peaks are Linux's own counts.
 
 client    `batchyard submit FOLDER -o FOLDER/`: the command uploads the shards and writes the parts
 service   `batchyard submit --input-url ... --output-url ... --wait`
@@ -76,43 +76,40 @@ def run(site: Site, place: Place, way: str, name: str, rows: int) -> tuple[float
     return rows / seconds, peak
 
 
-def measure(place: Place, way: str, options: argparse.Namespace) -> None:
-    print(f"{way}, {options.place}, {options.database}")
-    rows = options.rows
-    with open_site(options.database, [REAL]) as site:
-        run(site, place, way, "warm", SHARDS)
-        many = [run(site, place, way, "many", rows)]
-        peaks = f"{site.peaks(REAL)}, command {many[0][1] / 1e6:.0f}"
-        one = [run(site, place, way, "one", rows)]
-        for _ in range(options.repeats - 1):
-            many.append(run(site, place, way, "many", rows))
-            one.append(run(site, place, way, "one", rows))
-    of_one, of_many = (statistics.median(rate for rate, _ in runs) for runs in (one, many))
-    show(f"Rows/s, {rows:,} in one file", f"{of_one:,.0f}")
-    show(f"Rows/s, {rows:,} in {SHARDS} shards", f"{of_many:,.0f}: {of_many / of_one:.0%}")
-    show("Peak MB", peaks)
-    with open_site(options.database, [REAL]) as site:
-        run(site, place, way, "warm", SHARDS)
-        rate, peak = run(site, place, way, "large", 10 * rows)
-        show(f"Rows/s, {10 * rows:,} in {SHARDS} shards", f"{rate:,.0f}")
-        show("Peak MB", f"{site.peaks(REAL)}, command {peak / 1e6:.0f}")
+def measure_rates(site: Site, place: Place, way: str, rows: int, repeats: int) -> None:
+    turns = [[run(site, place, way, name, rows)[0] for name in ("one", "many")] for _ in range(repeats)]
+    one, many = map(statistics.median, zip(*turns, strict=True))
+    show(f"Rows/s, {way}, {rows:,} rows: one file, shards", f"{one:,.0f}, {many:,.0f}: {many / one:.0%}")
+
+
+def measure_memory(site: Site, place: Place, way: str, rows: int) -> None:
+    """A peak never falls, so the smaller job goes first."""
+    for name, count_of_rows in (("tenth", rows // 10), ("many", rows)):
+        _, peak = run(site, place, way, name, count_of_rows)
+        show(f"Peak MB, {way}, {count_of_rows:,} rows", f"{site.peaks(REAL)}, command {peak / 1e6:.0f}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("figure", choices=["rates", "memory"])
     parser.add_argument("--way", choices=["client", "service"], nargs="+", default=["client", "service"])
     parser.add_argument("--place", choices=["disk", "s3"], default="disk")
     parser.add_argument("--database", choices=["sqlite", "postgresql"], default="sqlite")
-    parser.add_argument("--rows", type=int, default=20_000)
+    parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
     with open_place(options.place) as place:
         write_shards(place, "warm", SHARDS, 1)
-        write_shards(place, "one", options.rows, 1)
+        write_shards(place, "tenth", options.rows // 10, SHARDS)
         write_shards(place, "many", options.rows, SHARDS)
-        write_shards(place, "large", 10 * options.rows, SHARDS)
+        write_shards(place, "one", options.rows, 1)
         for way in options.way:
-            measure(place, way, options)
+            with open_site(options.database, [REAL]) as site:
+                run(site, place, way, "warm", SHARDS)
+                if options.figure == "rates":
+                    measure_rates(site, place, way, options.rows, options.repeats)
+                else:
+                    measure_memory(site, place, way, options.rows)
 
 
 if __name__ == "__main__":
