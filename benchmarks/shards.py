@@ -18,10 +18,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count, islice
 from pathlib import Path
+from typing import NamedTuple
 
+import psutil
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.parquet as pq
@@ -31,6 +33,12 @@ from support.memory import peak_bytes
 
 SHARDS = 100
 _numbers = count()
+
+
+class Run(NamedTuple):
+    rate: float
+    microseconds: float  # of CPU, for each row; PostgreSQL's are left out, since it detaches
+    peak: int  # the command's, in bytes
 
 
 @contextmanager
@@ -55,37 +63,49 @@ def write_shards(place: Place, name: str, rows: int, shards: int) -> None:
         place.put(f"{name}/{shard:03}.parquet", sink.getvalue().to_pybytes())
 
 
-def run(site: Site, place: Place, way: str, name: str, rows: int) -> tuple[float, int]:
-    """The rows for each second, and the command's peak in bytes."""
+def run(site: Site, place: Place, way: str, name: str, rows: int) -> Run:
     output = f"out-{next(_numbers)}"
     source, target = f"{place.url}/{name}/", f"{place.url}/{output}/"
     ends = [source, "-o", target] if way == "client" else ["--input-url", source, "--output-url", target]
     command = [sys.executable, "-m", "batchyard", "submit", *ends, "-m", str(REAL), "--wait"]
-    start, peak = time.perf_counter(), 0
+    start, peak, before = time.perf_counter(), 0, cpu_seconds()
     with tempfile.TemporaryFile() as log:
         process = subprocess.Popen(command, env=os.environ | site.stack.variables, stdout=log, stderr=log)
         while process.poll() is None:
             peak = max(peak, peak_bytes(process))
             time.sleep(0.02)
-        seconds = time.perf_counter() - start
+        seconds, spent = time.perf_counter() - start, cpu_seconds() - before
         log.seek(0)
         assert process.returncode == 0, log.read().decode()
     ids = pyarrow.dataset.dataset(f"{place.path}/{output}", filesystem=place.files).to_table(["id"])["id"]
     assert ids.to_pylist() == list(range(rows))
     place.files.delete_dir(f"{place.path}/{output}")
-    return rows / seconds, peak
+    return Run(rows / seconds, spent / rows * 1e6, peak)
+
+
+def cpu_seconds() -> float:
+    """Of every process that this one started, and theirs, living or ended."""
+    own = psutil.Process()
+    seconds = float(sum(own.cpu_times()[2:4]))
+    for child in own.children(recursive=True):
+        with suppress(psutil.NoSuchProcess):
+            seconds += sum(child.cpu_times()[:4])
+    return seconds
 
 
 def measure_rates(site: Site, place: Place, way: str, rows: int, repeats: int) -> None:
-    turns = [[run(site, place, way, name, rows)[0] for name in ("one", "many")] for _ in range(repeats)]
-    one, many = map(statistics.median, zip(*turns, strict=True))
-    show(f"Rows/s, {way}, {rows:,} rows: one file, shards", f"{one:,.0f}, {many:,.0f}: {many / one:.0%}")
+    turns = [[run(site, place, way, name, rows) for name in ("one", "many")] for _ in range(repeats)]
+    for title, figure in (("Rows/s", "rate"), ("CPU µs for each row", "microseconds")):
+        one, many = (
+            statistics.median(getattr(each, figure) for each in runs) for runs in zip(*turns, strict=True)
+        )
+        show(f"{title}, {way}: one file, shards", f"{one:,.0f}, {many:,.0f}: {many / one:.0%}")
 
 
 def measure_memory(site: Site, place: Place, way: str, rows: int) -> None:
     """A peak never falls, so the smaller job goes first."""
     for name, count_of_rows in (("tenth", rows // 10), ("many", rows)):
-        _, peak = run(site, place, way, name, count_of_rows)
+        peak = run(site, place, way, name, count_of_rows).peak
         show(f"Peak MB, {way}, {count_of_rows:,} rows", f"{site.peaks(REAL)}, command {peak / 1e6:.0f}")
 
 

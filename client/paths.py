@@ -100,7 +100,8 @@ def _saved(data: IO[bytes], name: str, place: str, cleanup: ExitStack) -> InputF
 def _suffix_of(start: bytes) -> str:
     """Only a name tells CSV from JSON, and a pipe has none. A binary format's first bytes outrank it."""
     is_compressed = start.startswith(GZIP_MAGIC) or ZSTD_MAGIC.match(start)
-    return "" if is_compressed or _JSON_START.match(start.removeprefix(codecs.BOM_UTF8)) else ".csv"
+    is_json = _JSON_START.match(start.removeprefix(codecs.BOM_UTF8)) or b'\n{"' in start[:4096]
+    return "" if is_compressed or is_json else ".csv"
 
 
 @contextmanager

@@ -104,6 +104,12 @@ def test_standard_input_and_pipes_are_read(submit, monkeypatch, tmp_path, data):
     assert pandas.read_parquet("out.parquet")["text"].tolist() == ["a", "b, c"] * 2
 
 
+def test_a_stray_line_above_json_does_not_make_it_a_header(submit, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b'text\n{"text": "a"}\n')))
+    assert submit("-", "-o", "out.parquet").returncode == 1
+    assert pandas.read_parquet("out.parquet")["text"].tolist()[1:] == ["a"]
+
+
 def test_an_interrupted_download_goes_on_with_the_missing_parts(submit, call, place, monkeypatch):
     job_id = output_of(submit(f"{place.fill(SHARDS).url}/in", "--wait")).strip()
     real, starts = Job.export, []
