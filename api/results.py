@@ -99,12 +99,13 @@ def export_results(
 
 
 @router.get("/parts")
-def list_parts(job: OwnJob, database: Db, settings: Config) -> WholeList[PartRange]:
+def list_parts(job: OwnJob, database: Db, settings: Config, merged: bool = False) -> WholeList[PartRange]:
     """Ranges for `export`, whose Parquet files then have one schema and about the same size."""
     if not job.status.ended and job.status is not Status.FINALIZING:
         message = f"{job.id} is {job.status}, and its parts are cut once it ends; until then, export one file"
         raise RequestError(message, status_code=409, code="job_unfinished")
-    ranges = part_ranges(database, job, settings.part_bytes)
+    retries = reports.retries_of(database, job) if merged else ()
+    ranges = part_ranges(database, job, settings.part_bytes, retries)
     return WholeList[PartRange](data=[PartRange(start=rows.start, stop=rows.stop) for rows in ranges])
 
 

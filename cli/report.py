@@ -7,7 +7,7 @@ import re
 from contextlib import closing
 from itertools import islice
 
-from ..client.destinations import Destination, StandardOutput
+from ..client.destinations import Destination, Export, StandardOutput
 from ..client.job import Job
 from ..client.progress import describe, describe_warning, rows_done
 from ..protocol.jobs import JobObject
@@ -36,7 +36,7 @@ def finish(job: Job, destination: Destination | None) -> None:
         job.write(destination)
         if not isinstance(destination, StandardOutput):
             if info.request_counts.completed:
-                preview(job)
+                job.write(_Preview(), format="csv", shape="results", pairs=False)
             say(f"Wrote {destination}.")
     if info.output_url and info.status is Status.COMPLETED and not info.dry_run:
         say(f"The parts are in {info.output_url}.")
@@ -80,10 +80,16 @@ def print_warnings(job: JobObject) -> None:
         warn(describe_warning(warning))
 
 
-def preview(job: Job) -> None:
-    """The start of the CSV export, which is flat for every kind of job."""
+class _Preview(Destination):
+    """The terminal, which gets the start of a CSV export with the columns that the user asked for."""
+
+    def write(self, export: Export) -> None:
+        preview(export)
+
+
+def preview(export: Export) -> None:
     start = b""
-    with closing(job.export(format="csv")) as chunks:
+    with closing(export()) as chunks:
         while len(start) < PREVIEW_BYTES and (chunk := next(chunks, b"")):
             start += chunk
     text = start[:PREVIEW_BYTES].decode("utf-8-sig", errors="replace")

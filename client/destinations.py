@@ -3,7 +3,7 @@
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,10 +20,10 @@ class Export:
 
     job_id: str
     options: Mapping[str, Any]
-    download: Callable[..., Iterator[bytes]]
+    download: Callable[..., Generator[bytes, None, None]]
     part_ranges: Callable[[], list[range]]
 
-    def __call__(self, **query: Any) -> Iterator[bytes]:
+    def __call__(self, **query: Any) -> Generator[bytes, None, None]:
         return self.download(**{**self.options, **query})
 
 

@@ -6,6 +6,7 @@ import time
 import uuid
 import warnings
 from collections.abc import Generator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote
@@ -161,15 +162,17 @@ class Job:
 
     def write(self, destination: Destination, **options: Any) -> None:
         """Writes the results so far."""
-        destination.write(Export(self.id, self._query(options), self.export, self._part_ranges))
+        query = self._query(options)
+        ranges = partial(self._part_ranges, query.get("merged", False))
+        destination.write(Export(self.id, query, self.export, ranges))
 
     def export(self, **query: Any) -> Generator[bytes]:
         """The bytes of the API's export with exactly this query. Of a running job, its results so far."""
         query = {name: "" if value == [] else value for name, value in query.items()}  # `keep=` is none
         return download(self._connection, f"{self._path}/export", query)
 
-    def _part_ranges(self) -> list[range]:
-        parts = self._connection.call("GET", f"{self._path}/parts")["data"]
+    def _part_ranges(self, merged: bool) -> list[range]:
+        parts = self._connection.call("GET", f"{self._path}/parts", params={"merged": merged})["data"]
         return [range(part["start"], part["stop"]) for part in parts]
 
     def _query(self, options: Mapping[str, Any]) -> dict[str, Any]:

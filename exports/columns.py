@@ -36,7 +36,7 @@ def columns_of_job(results: Results) -> JobColumns:
     for each in (job, *results.retries):
         with results.database.read() as connection:
             found = sources.columns_of(connection, each.number)
-        of_sources = max(of_sources, found, key=len)  # a retry reads the files that its job never reached
+        of_sources = max(found, of_sources, key=len)  # a retry reads the files that its job never reached
         if each.output is None:
             _read_through(Results(results.database, each, results.limits), inputs, views)
             continue

@@ -48,6 +48,8 @@ def test_a_merged_export_has_the_rows_that_a_cancelled_job_never_read(api):
     again = retried(api, job)
     assert lines(api, job, merged=True, shape="columns") == lines(api, again, shape="columns")
     assert [line["id"] for line in lines(api, again, shape="columns")] == [1, 1, 1]
+    [part] = api.get(f"/v1/jobs/{job['id']}/parts?merged=true").json()["data"]
+    assert (part["start"], part["stop"]) == (0, 3)
 
 
 def test_changed_params_go_over_the_jobs_and_keep_its_seeds(api):

@@ -290,3 +290,10 @@ def test_a_dry_run_checks_the_folder_and_writes_nothing(service, disk):
     assert service.planned(submit(service, disk, dry_run=True).json()["id"])["status"] == "completed"
     assert disk.names("out") == []
     refusal(submit(service, disk, dry_run=True, output_url=f"{disk.url}/in"), 409)
+
+
+def test_the_services_own_parts_have_the_jobs_shape(embedded, disk):
+    with serving(embedded, disk) as api:
+        written(api, finalizing(api, disk, shape="columns", output_column="vector", keep=[]))
+    frame = pandas.read_parquet(disk.url.removeprefix("file://") + "/out")
+    assert (list(frame), list(frame["index"])) == (["index", "error", "vector"], list(range(len(TEXTS))))
