@@ -32,6 +32,7 @@ __all__ = [
     "StackError",
     "StorageError",
     "UnavailableError",
+    "estimate_of",
     "run",
     "serve",
 ]
@@ -40,9 +41,10 @@ if TYPE_CHECKING:
     from .client.client import Client
     from .client.job import Job
     from .client.local import run, serve
+    from .client.trials import estimate_of
 else:
     # Loaded on first use, since the engine is imported on machines that have none of what these need.
-    _HOMES = {"Client": "client", "Job": "job", "run": "local", "serve": "local"}
+    _HOMES = {"Client": "client", "Job": "job", "run": "local", "serve": "local", "estimate_of": "trials"}
 
     def __getattr__(name: str) -> object:
         if name not in _HOMES:

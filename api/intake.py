@@ -45,7 +45,8 @@ class Intake:
     def submit(self, new: NewJob, inline_rows: Sequence[bytes] = ()) -> Job:
         """Commit the job with its rows, or with none if they are in files, and then tell whoever is next."""
         live_workers = [self._require(stage) for stage in new.stages if stage.model]
-        given = [Waiting(Row(index, index + 1, data)) for index, data in enumerate(inline_rows)]
+        chosen = new.spec.chosen(len(inline_rows))
+        given = [Waiting(Row(index, index + 1, inline_rows[index])) for index in chosen]
         small = 0 < len(given) <= SMALL_JOB_ROWS and sum(map(len, inline_rows)) <= SMALL_JOB_BYTES
         with ExitStack() as cleanup:
             plan = self._plan(new, given, cleanup) if small and not new.terms.dry_run else None
@@ -55,7 +56,7 @@ class Intake:
                 self._check_room(connection, new.owner, len(given) or 1)
                 if new.terms.output_url:
                     check_unreserved(connection, new.terms.output_url)
-                job = self._create(connection, new, given, plan)
+                job = self._create(connection, new, given, plan, len(inline_rows))
         self._announce(job, max(live_workers[:1], default=1))
         log.info("job accepted", extra={"job": job.id, "owner": job.owner, "model": job.spec.model})
         return job
@@ -117,7 +118,7 @@ class Intake:
         return ordering.plan(len(given))
 
     def _create(
-        self, connection: Connection, new: NewJob, given: Sequence[Waiting], plan: Plan | None
+        self, connection: Connection, new: NewJob, given: Sequence[Waiting], plan: Plan | None, span: int = 1
     ) -> Job:
         job = jobs.create(connection, new)
         if job is None:  # its twin was quicker
@@ -125,8 +126,8 @@ class Intake:
             assert twin is not None
             return twin
         if given:
-            return plans.add_inline(connection, job, [waiting.row for waiting in given], plan)
-        sources.add(connection, job.number, new.sources)
+            return plans.add_inline(connection, job, [waiting.row for waiting in given], plan, span)
+        sources.add(connection, job.number, new.sources, new.spec.needs_first_pass)
         return job
 
     def _require(self, stage: Stage) -> int:

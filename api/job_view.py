@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ..engine.model_info import ModelInfo
 from ..protocol.jobs import (
+    Estimate,
     InputTokensDetails,
     JobErrors,
     JobObject,
@@ -20,6 +21,7 @@ from ..store.database import Database
 from ..store.job_records import Job, Tally
 from ..store.models import Model
 from ..translation.sampling import effective_defaults
+from .estimates import estimate_of
 
 
 def describe(database: Database, job: Job) -> JobObject:
@@ -28,7 +30,7 @@ def describe(database: Database, job: Job) -> JobObject:
 
 def describe_all(database: Database, jobs: Sequence[Job]) -> list[JobObject]:
     served = [] if all(job.status.ended for job in jobs) else models.list_all(database)
-    return [_describe(job, _progress(database, job, served)) for job in jobs]
+    return [_describe(job, _progress(database, job, served), estimate_of(database, job)) for job in jobs]
 
 
 def _progress(database: Database, job: Job, served: Sequence[Model]) -> Progress:
@@ -75,7 +77,7 @@ def _usage(tally: Tally) -> JobUsage:
     )
 
 
-def _describe(job: Job, progress: Progress) -> JobObject:
+def _describe(job: Job, progress: Progress, estimate: Estimate | None) -> JobObject:
     spec, terms, times = job.spec, job.terms, job.times
     named_models = {stage.param: stage.model for stage in job.stages if stage.param}
     total = 0 if job.status in UNPLANNED else job.total  # or a client might take the rows so far for all
@@ -123,6 +125,11 @@ def _describe(job: Job, progress: Progress) -> JobObject:
         column_names=spec.column_names,
         skip_lines=spec.skip_lines,
         sheet=spec.sheet,
+        id_column=spec.id_column,
+        limit=spec.limit,
+        sample=spec.sample,
+        estimate=estimate,
+        reused=job.output.reused if job.output else 0,
         seed=job.seed,
         priority=terms.priority,
         dry_run=terms.dry_run,

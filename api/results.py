@@ -8,6 +8,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import Field
 
 from ..exports.downloads import export_chunks
+from ..exports.memos import memo_chunks
 from ..exports.parts import part_ranges
 from ..exports.reading import Results
 from ..protocol.errors import RequestError
@@ -107,6 +108,14 @@ def list_parts(job: OwnJob, database: Db, settings: Config, merged: bool = False
     retries = reports.retries_of(database, job) if merged else ()
     ranges = part_ranges(database, job, settings.part_bytes, retries)
     return WholeList[PartRange](data=[PartRange(start=rows.start, stop=rows.stop) for rows in ranges])
+
+
+@router.get("/memo", response_class=StreamingResponse, responses={200: {"content": {"application/gzip": {}}}})
+def export_memo(job: OwnJob, database: Db, settings: Config) -> StreamingResponse:
+    """The answers so far, in a form of the service's own. Upload it for a later job's `memo_file_id`."""
+    if job.spec.id_column is None:
+        raise RequestError(f"{job.id} has no `id_column`, and so no memo", param="id_column")
+    return StreamingResponse(memo_chunks(Results(database, job, settings)), media_type="application/gzip")
 
 
 def _seq_of(database: Database, job: Job, after: str) -> int:

@@ -11,7 +11,7 @@ from ..protocol.errors import RequestError
 from ..protocol.resuming import RESUME_HEADER
 from .replies import error_reply
 
-DOWNLOAD_PATH = re.compile(r"/v1/jobs/[^/]+/export|/v1/files/[^/]+/content")
+DOWNLOAD_PATH = re.compile(r"/v1/jobs/[^/]+/(?:export|memo)|/v1/files/[^/]+/content")
 
 
 class Resuming:

@@ -2,12 +2,13 @@
 
 import hashlib
 import json
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
 from ..coordinator.addresses import check_url
+from ..coordinator.memos import heading_of
 from ..formats.errors import FileError, line_too_long
 from ..formats.reading import read_rows
 from ..protocol import strict_json
@@ -17,6 +18,9 @@ from ..protocol.exports import OutputOptions
 from ..protocol.jobs import FILE_OPTIONS, BatchRequest, JobKind, JobRequest, Submission, window_seconds
 from ..protocol.limits import past_limit
 from ..protocol.warnings import JobWarning
+from ..rows.ids import IdCheck
+from ..rows.lines import Row
+from ..rows.memos import Heading
 from ..rows.spec import ENDPOINTS, JobSpec, Stage, format_of
 from ..rows.templates import check_braces, check_template
 from ..rows.values import read_object
@@ -94,6 +98,8 @@ def submit(
     new = NewJob(
         owner, spec, stages, terms, sources, window_seconds(window) if window else None, key, request_hash
     )
+    if spec.memo_file_id is not None:
+        new = _following_memo(service, new, spec.memo_file_id)
     return service.intake.submit(replace(new, warnings=warnings), rows)
 
 
@@ -114,7 +120,27 @@ def _inline_rows(service: Service, request: JobRequest) -> list[bytes]:
             raise RequestError(
                 line_too_long(line, service.settings).message, code="line_too_long", param="inputs"
             )
+    if request.id_column is not None:
+        with closing(IdCheck(request.id_column, service.settings)) as ids:
+            for index, row in enumerate(rows):
+                ids.add(Row(index, index + 1, row))
     return rows
+
+
+def _following_memo(service: Service, new: NewJob, file_id: str) -> NewJob:
+    """With the memo's seed, unless it has its own. Refused if it would answer a request in another way."""
+    file = files.get(service.database, new.owner, file_id)
+    try:
+        earlier = heading_of(service.settings, service.database, file.id)
+    except FileError as error:
+        raise RequestError(error.message, code=error.code, param="memo_file_id") from None
+    served = {
+        name: models.require(service.database, name).info for each in new.stages if (name := each.model)
+    }
+    seed = jobs.seed_of(replace(new, seed=earlier.seed))
+    if difference := earlier.difference(Heading.of(new.spec, new.stages, served, seed)):
+        raise RequestError(difference, code="memo_differs", param="memo_file_id")
+    return replace(new, seed=seed)
 
 
 def _batch_spec(service: Service, request: BatchRequest, file: files.File) -> JobSpec:
@@ -170,6 +196,10 @@ def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stag
         schema=request.schema,
         response_columns=request.response_columns,
         drop_last_answer=request.drop_last_answer,
+        id_column=request.id_column,
+        memo_file_id=request.memo_file_id,
+        limit=request.limit,
+        sample=request.sample,
         other_models=[other.name for other in models.list_all(service.database) if other.name != model.name],
         **request.model_dump(include={*FILE_OPTIONS, *OutputOptions.model_fields}, exclude_none=True),
     )

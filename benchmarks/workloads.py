@@ -39,12 +39,12 @@ class Workload(NamedTuple):
     max_tokens: int = 0
 
 
-def build(name: str, data: Path, dtype: str, scratch: Path) -> Workload:
+def build(name: str, data: Path, dtype: str, scratch: Path, chat_rows: int = 128) -> Workload:
     problems = [json.loads(line) for line in (data / "gsm8k-test.jsonl").read_bytes().splitlines()]
     questions = [problem["question"] for problem in problems]
     match name:
         case "chat":
-            return Workload("generation", GENERATOR, dtype, [_turns(text) for text in questions[:128]], 128)
+            return Workload("generation", GENERATOR, dtype, [*map(_turns, questions[:chat_rows])], 128)
         case "moe" | "hybrid":
             folder = seeded_model(SEEDED[name], scratch / name)
             return Workload("generation", folder, dtype, [_turns(text) for text in questions[:128]], 64)

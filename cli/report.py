@@ -35,11 +35,13 @@ def finish(job: Job, destination: Destination | None) -> None:
     if destination and not info.refused and not info.dry_run:
         job.write(destination)
         if not isinstance(destination, StandardOutput):
-            if info.request_counts.completed:
+            if info.request_counts.completed and not info.estimate:
                 job.write(_Preview(), format="csv", shape="results", pairs=False)
             say(f"Wrote {destination}.")
     if info.output_url and info.status is Status.COMPLETED and not info.dry_run:
         say(f"The parts are in {info.output_url}.")
+    for note in job.notes():
+        say(note)
     say(summary(info), "green" if succeeded(info) else "red")
     print_reasons(job)
     print_warnings(info)

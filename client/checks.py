@@ -13,6 +13,7 @@ from ..protocol.exports import OutputOptions
 from ..protocol.jobs import FILE_OPTIONS
 from ..protocol.strict_json import load_own
 from ..protocol.warnings import Warnings
+from ..rows.ids import IdCheck
 from ..rows.lines import Row
 from ..rows.parsing import parse_row
 from ..rows.spec import ENDPOINTS, FileOptions, JobSpec, format_of
@@ -43,6 +44,33 @@ def check_rows(source: Source, request: Mapping[str, Any]) -> None:
         except _NoRows:  # a shard may be empty
             if file is source.files[-1]:
                 raise
+
+
+def check_ids(source: Source, request: Mapping[str, Any]) -> None:
+    """Reads every row. The service does too, but only after the upload and the model's load."""
+    if (column := request.get("id_column")) is None:
+        return
+    settings = read_settings()
+    with closing(IdCheck(column, settings)) as ids:
+        for file in source.files:
+            options = _file_options(file, request)
+            try:
+                with (
+                    closing(file.blocks()) as blocks,
+                    open_file(blocks, options, settings, Warnings()) as opened,
+                ):
+                    for row in opened.rows:
+                        ids.add(row, opened.contents.column_storage, None if source.in_memory else file.place)
+            except FileError:  # the service judges the file, by its own limits
+                continue
+            except RequestError as error:
+                raise InputError(f"{error.message}.") from None
+
+
+def _file_options(file: InputFile, given: Mapping[str, Any]) -> FileOptions:
+    return FileOptions(
+        format_of(file.name), **{name: given[name] for name in FILE_OPTIONS if given.get(name)}
+    )
 
 
 def check_fields(request: Mapping[str, Any], settings: Settings) -> None:
@@ -98,9 +126,7 @@ def _check_columns(
 def first_rows(
     file: InputFile, count: int, given: Mapping[str, Any], settings: Settings, warnings: Warnings
 ) -> tuple[OpenFile, list[Row]]:
-    options = FileOptions(
-        format_of(file.name), **{name: given[name] for name in FILE_OPTIONS if given.get(name)}
-    )
+    options = _file_options(file, given)
     try:
         with closing(file.blocks()) as blocks, open_file(blocks, options, settings, warnings) as opened:
             return opened, list(islice(opened.rows, count))

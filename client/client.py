@@ -7,7 +7,7 @@ from typing import Any, Self, overload
 
 from ..protocol.jobs import JobObject
 from .connection import Connection
-from .errors import BatchyardError
+from .errors import BatchyardError, ServiceError, cannot_update
 from .job import Job, job_path, only_once
 from .kinds import Items, Model, Paths, Table
 from .options import RUN_ONLY, job_filter, refuse_misplaced
@@ -100,11 +100,15 @@ class Client:
 
         try:
             request |= order.source.send(uploaded)
+            if order.memo:
+                request["memo_file_id"] = uploaded(order.memo.file)
             info = self._connection.call("POST", "jobs", json=request, headers=only_once())
-        except Exception:  # should the job have been made after all, it goes on without its files
+        except Exception as error:  # should the job have been made after all, it goes on without its files
             with suppress(BatchyardError):
                 for file_id in file_ids:
                     self._connection.call("DELETE", f"files/{file_id}", patience=0)
+            if isinstance(error, ServiceError) and error.code in ("memo_differs", "invalid_memo"):
+                raise cannot_update(order.destination, str(error)) from None
             raise
         return Job(self._connection, JobObject(**info), order, progress)
 

@@ -3,15 +3,19 @@
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..locations.listing import would_list
-from ..locations.urls import Location
+from ..locations.urls import Location, LocationError
+from ..locations.whole_files import discard, write_whole
 from ..protocol.exports import ExportFormat
-from .errors import writing
+from .errors import StorageError, writing
+
+KEPT = "The results are kept, and can be written again."
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +26,7 @@ class Export:
     options: Mapping[str, Any]
     download: Callable[..., Generator[bytes, None, None]]
     part_ranges: Callable[[], list[range]]
+    memo: Callable[[], Iterator[bytes]] | None = None  # of a job that has ids
 
     def __call__(self, **query: Any) -> Generator[bytes, None, None]:
         return self.download(**{**self.options, **query})
@@ -32,6 +37,29 @@ class Destination(ABC):
 
     @abstractmethod
     def write(self, export: Export) -> None: ...
+
+    @property
+    def memo(self) -> Location | None:
+        """Where the memo of its answers goes. Only what can be updated has one, and the next two."""
+        return None
+
+    def is_there(self) -> bool:
+        return False
+
+    def replacing(self) -> "Destination":
+        """The same place, but for results that take over from what is there."""
+        return self
+
+    def remember(self, export: Export) -> None:
+        """Comes before the results, since a memo is true of its answers whichever output it lies with."""
+        if self.memo and export.memo:
+            with storing(KEPT):
+                write_whole(self.memo, export.memo())
+
+    def forget(self, export: Export) -> None:
+        """Comes after the results. Those of a job without ids cannot be updated."""
+        if self.memo and not export.memo:
+            discard(self.memo)
 
     def overwrites(self, path: Path) -> bool:
         return False
@@ -73,12 +101,21 @@ class File(Destination):
     def overwrites(self, path: Path) -> bool:
         return self.path.exists() and self.path.samefile(path)
 
+    @property
+    def memo(self) -> Location | None:
+        is_stream = self.path.exists() and not self.path.is_file()
+        return None if is_stream else memo_beside(Location("file", str(self.path.resolve())))
+
+    def is_there(self) -> bool:
+        return self.path.exists() and self.path.stat().st_size > 0
+
     def write(self, export: Export) -> None:
-        with writing(self, "The results are kept, and can be written again."):
+        with writing(self, KEPT):
             if self.path.exists() and not self.path.is_file():  # a pipe or a device, which must stay one
                 with self.path.open("wb") as file:
                     file.writelines(export(format=self.format))
                 return
+            self.remember(export)
             target = self.path.resolve()
             partial = target.with_name(f".{target.name}.partial")
             try:
@@ -89,3 +126,16 @@ class File(Destination):
                 partial.replace(target)
             finally:
                 partial.unlink(missing_ok=True)
+            self.forget(export)
+
+
+def memo_beside(file: Location) -> Location:
+    return file.parents[0] / f".{file.name}.memo"
+
+
+@contextmanager
+def storing(remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except LocationError as error:
+        raise StorageError(f"{error.message}. {remedy}".strip()) from None

@@ -48,6 +48,11 @@ class FailedRowsWarning(UserWarning):
     """Some rows have `error` set, in place of an answer."""
 
 
+def cannot_update(output: object, cause: str) -> OptionError:
+    remedy = "To run every row again, leave `update` out or give another `output`."
+    return OptionError(f"Cannot update {output}: {cause}. {remedy}")
+
+
 @contextmanager
 def writing(what: object, remedy: str = "") -> Iterator[None]:
     """Says what was being written when the system refused."""

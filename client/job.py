@@ -5,7 +5,7 @@ import sys
 import time
 import uuid
 import warnings
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -15,10 +15,11 @@ from ..protocol.exports import ExportQuery
 from ..protocol.jobs import ErrorGroup, JobObject
 from ..protocol.states import Status
 from ..protocol.warnings import JobWarning
+from . import trials
 from .choosing import destination_of
 from .connection import LONG_PATIENCE_SECONDS, Connection, Retries
 from .destinations import Destination, Export
-from .errors import FailedRowsWarning, InputError, StorageError, UnavailableError
+from .errors import BatchyardError, FailedRowsWarning, InputError, StorageError, UnavailableError
 from .options import export_query, refuse_unknown, retry_request
 from .orders import Order
 from .progress import Progress, describe, describe_warning, progress_for
@@ -148,23 +149,42 @@ class Job:
             return self.info
         for warning in self.info.warnings:
             self._progress.note(f"Warning: {describe_warning(warning)}")
+        for note in self.notes():
+            self._progress.note(note)
         if order.destination:
             self.write(order.destination)
-            if not order.source.in_memory:
+            if not order.source.in_memory and not self.info.estimate:
                 self._warn_of_failures()
                 return Path(output) if "://" not in (output := str(order.destination)) else output
         elif self.info.errors:
             raise StorageError(f"{self.info.errors.data[0].message}.")
-        elif self.info.output_url and not order.source.in_memory:
+        elif self.info.output_url and not order.source.in_memory and not self.info.estimate:
             self._warn_of_failures()
             return self.info.output_url
         return self._like_input(order, self._query({}))
 
     def write(self, destination: Destination, **options: Any) -> None:
         """Writes the results so far."""
+        order, status = self._order, self.info.status
+        if order and order.options.own.update and status is not Status.COMPLETED:
+            raise BatchyardError(f"The job was {status}, so {destination} is left as it was.")
+        memo = partial(download, self._connection, f"{self._path}/memo", {}) if self.info.id_column else None
         query = self._query(options)
         ranges = partial(self._part_ranges, query.get("merged", False))
-        destination.write(Export(self.id, query, self.export, ranges))
+        destination.write(Export(self.id, query, self.export, ranges, memo))
+
+    def notes(self) -> Iterator[str]:
+        """What an ended trial or update has to tell, line by line."""
+        info = self.info
+        if info.estimate:
+            query = {"include_input": True, "limit": trials.SHOWN_ROWS}
+            yield from trials.shown_rows(
+                self._connection.call("GET", f"{self._path}/results", params=query)["data"]
+            )
+            yield from trials.conclusions(info)
+        if self._order and self._order.memo and info.status is Status.COMPLETED:
+            ran = info.request_counts.total - info.reused
+            yield f"{ran:,} rows ran, and {info.reused:,} kept their earlier answers."
 
     def export(self, **query: Any) -> Generator[bytes]:
         """The bytes of the API's export with exactly this query. Of a running job, its results so far."""
@@ -182,7 +202,8 @@ class Job:
     def _like_input(self, order: Order, query: dict[str, Any]) -> Any:
         options = order.options.request | query
         joined = order.source.in_memory and not options.get("pairs") and options.get("shape") != "messages"
-        return order.source.like_input(self._table(query | {"keep": []} if joined else query), options)
+        results = order.source.like_input(self._table(query | {"keep": []} if joined else query), options)
+        return trials.carrying(results, self.info.estimate)
 
     def _table(self, query: dict[str, Any]) -> "pa.Table":
         import pyarrow as pa

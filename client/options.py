@@ -39,6 +39,9 @@ class ClientOptions(BaseModel):
     )
     template_file: PathText | None = Field(None, description="A file that holds the `template`.")
     system_file: PathText | None = Field(None, description="A file that holds the `system_template`.")
+    update: bool = Field(
+        False, description="Run only the rows that are new, changed or failed since the output was written."
+    )
     restart: bool = Field(False, description="Drop an interrupted run's results.")
 
 
@@ -90,7 +93,7 @@ class ModelFlags(BaseModel):
 
 
 FLAG_VARIABLES = {name: f"BATCHYARD_{name.upper()}" for name in ("device", "dtype", "memory_fraction")}
-INPUT_FIELDS = frozenset({"inputs", "input_file_id", "input_file_ids"})  # a `Source` fills these in
+INPUT_FIELDS = frozenset({"memo_file_id", "inputs", "input_file_id", "input_file_ids"})  # an `Order` has them
 JOB_OPTIONS = JobRequest.model_fields.keys() - INPUT_FIELDS
 REQUEST_FIELDS = {name for body in BODY_TYPES.values() for name in body.model_fields} | {"reward_model"}
 SERVICE_ONLY = frozenset({"priority", "completion_window", "webhook_url", "output_expires_after"})

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .choosing import destination_of, source_of
 from .destinations import Destination
@@ -11,18 +11,22 @@ from .errors import OptionError
 from .options import Options
 from .sources import AtService, Source
 
+if TYPE_CHECKING:
+    from .updates import Memo
+
 
 @dataclass(frozen=True, slots=True)
 class Order:
     source: Source
     options: Options
     destination: Destination | None
+    memo: "Memo | None" = None  # of the output that it updates
 
 
 @contextmanager
 def order_of(data: object, keywords: Mapping[str, Any]) -> Iterator[Order]:
     """Refuses what can be refused before an upload or a model's load. Every job starts here."""
-    from .checks import check_rows  # loads the readers of every format
+    from .checks import check_ids, check_rows  # loads the readers of every format
 
     options = Options.of(keywords)
     output = options.own.output
@@ -34,6 +38,12 @@ def order_of(data: object, keywords: Mapping[str, Any]) -> Iterator[Order]:
         raise OptionError("Give either the rows or `input_url`.")
     if output_url and destination is None and (unused := options.export.keys() - options.request.keys()):
         raise OptionError(f"`{min(unused)}` is for `output`, and does not apply to `output_url`.")
+    memo = None
+    if options.own.update:
+        from .updates import check_update, earlier_memo
+
+        destination = check_update(options, destination)
+        memo = earlier_memo(options, destination)
     with nullcontext(AtService(input_url, ())) if input_url else source_of(data) as source:
         for given in source.given:
             if destination and destination.is_read_by(given):
@@ -42,4 +52,5 @@ def order_of(data: object, keywords: Mapping[str, Any]) -> Iterator[Order]:
             if destination and file.path and destination.overwrites(file.path):
                 raise OptionError(f"The results would overwrite the input, {file.place}. Change `output`.")
         check_rows(source, options.request)
-        yield Order(source, options, destination)
+        check_ids(source, options.request)
+        yield Order(source, options, destination, memo)

@@ -52,7 +52,7 @@ def files_of(names: Sequence[str]) -> Iterator[Source]:
         ]
         listing = list_files(location for location in given if location not in pipes)
         several = len(listing.files) + len(names) - len(given) + len(pipes) > 1
-        found = [(_listed(entry, several), _version(entry)) for entry in listing.files]
+        found = [(listed(entry, several), _version(entry)) for entry in listing.files]
         for pipe in pipes:
             with Path(pipe.path).open("rb") as data:
                 found.append((_saved(data, pipe.name, str(pipe), cleanup), None))
@@ -67,7 +67,7 @@ def files_of(names: Sequence[str]) -> Iterator[Source]:
         yield Files(title, files, versions, notes=notes, given=given)
 
 
-def _listed(entry: Entry, several: bool) -> InputFile:
+def listed(entry: Entry, several: bool) -> InputFile:
     """Among several, a file is uploaded under its whole name, by which errors tell it from the others."""
     location = entry.location
 

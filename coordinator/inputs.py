@@ -50,6 +50,26 @@ class Input:
             )
 
     def rows(self) -> Iterator[Waiting]:
+        """Those that the job is to answer."""
+        spec, given = self.claim.job.spec, self._every_row()
+        if spec.is_trial and self._file:  # rows that are stored have been chosen already
+            given = self._chosen(given)
+        return (
+            rows.with_record_sizes(self._database, self.claim.source, given) if spec.memo_file_id else given
+        )
+
+    def _chosen(self, given: Iterator[Waiting]) -> Iterator[Waiting]:
+        job, start, span = self.claim.job, self.claim.source.start, self.claim.source.span
+        assert start is not None and span is not None
+        with self._database.read() as connection:
+            chosen = job.spec.chosen(sources.total_span(connection, job.number))
+        wanted = {index - start for index in chosen if start <= index < start + span}
+        while wanted and (waiting := next(given, None)):
+            if waiting.row.index in wanted:
+                wanted.remove(waiting.row.index)
+                yield waiting
+
+    def _every_row(self) -> Iterator[Waiting]:
         """By position. A retry has another job's unanswered rows, and then those that it never read."""
         source, first = self.claim.source, 0
         if source.copy_of is None and self._file is None:

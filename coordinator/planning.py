@@ -24,6 +24,7 @@ from ..store.job_records import Job
 from ..store.plans import Claim, LeaseLost, Plan
 from ..store.rows import Waiting
 from .columns import check_together
+from .first_pass import first_pass
 from .inputs import Input
 from .leases import renewing
 from .passes import Checking, InputRefused, Ordering
@@ -119,8 +120,10 @@ def _plan(settings: Settings, database: Database, claim: Claim, on_shards: OnSha
 def _read(
     settings: Settings, database: Database, claim: Claim, on_shards: OnShards, cleanup: ExitStack
 ) -> Plan:
+    if (counted := first_pass(settings, database, claim)) is None:
+        return Plan()
     warnings = Warnings()  # stored only with the finished plan, so one that starts again counts afresh
-    source = Input(settings, database, claim, warnings, cleanup)
+    source = Input(settings, database, counted, warnings, cleanup)
     claim = source.claim
     if claim.job.terms.dry_run:
         checking = Checking(settings, database, claim, warnings)

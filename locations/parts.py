@@ -5,6 +5,7 @@ Its other files are empty and have names that start with `_`, so that readers of
 
 import hashlib
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from .drivers import writer_of
@@ -25,6 +26,11 @@ def claim_of(job_id: str, ranges: Sequence[range], options: Mapping[str, object]
     """Parts that were cut or shaped in another way must not be mixed with these, though of the same job."""
     facts = json.dumps([[rows.stop for rows in ranges], options or {}], sort_keys=True)
     return f"{job_id}-{hashlib.sha256(facts.encode()).hexdigest()[:8]}"
+
+
+def is_ours(name: str) -> bool:
+    """Whether writing parts makes a file of this name."""
+    return bool(re.fullmatch(rf"part-\d{{5}}\.parquet|{SUCCESS}|{_CLAIM}.+|_.*\{PARTIAL}", name))
 
 
 def _claimant(name: str) -> str | None:

@@ -25,6 +25,7 @@ FILE_OPTIONS = ("column_names", "skip_lines", "sheet")
 MAX_FILES = 10_000
 MAX_PRIORITY = 1_000_000
 MAX_SKIPPED_LINES = 1_000_000
+MAX_TRIAL_ROWS = 100_000
 _WINDOW = "^([0-9]{1,9})([smhd])$"
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
@@ -59,6 +60,7 @@ def _check_distinct(names: list[str]) -> list[str]:
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 ColumnNames = Annotated[list[Name], Field(min_length=1, max_length=2000), AfterValidator(_check_distinct)]
+TrialRows = Annotated[int, Field(ge=1, le=MAX_TRIAL_ROWS)]
 Params = Annotated[dict[str, Any], AfterValidator(_check_text)]
 Window = Annotated[str, AfterValidator(_check_window), Field(json_schema_extra={"pattern": _WINDOW})]
 AnyPath = Annotated[Endpoint, BeforeValidator(lambda url: full_path(url) if isinstance(url, str) else url)]
@@ -119,6 +121,14 @@ class JobRequest(OutputOptions, Submission):
         None, ge=0, le=MAX_SKIPPED_LINES, description="Of a CSV or xlsx file, such as a title."
     )
     sheet: Name | None = Field(None, description="Of an xlsx file. Unset: the first that shows anything.")
+    id_column: Name | None = Field(
+        None, description="A column of ids, which must differ. A row's seed then comes from its id."
+    )
+    memo_file_id: str | None = Field(
+        None, description="An earlier job's memo, uploaded. The rows that it answers do not run again."
+    )
+    limit: TrialRows | None = Field(None, description="A trial on the first N rows, with an estimate.")
+    sample: TrialRows | None = Field(None, description="A trial on N random rows, with a better estimate.")
     dry_run: bool = Field(False, description="Check the rows and count their tokens, but run nothing.")
 
     @model_validator(mode="before")
@@ -141,7 +151,13 @@ class JobRequest(OutputOptions, Submission):
             raise ValueError('give "input_column" or "template", not both')
         if self.system is not None and self.system_template is not None:
             raise ValueError('give "system" or "system_template", not both')
-        if self.inputs and (used := [name for name in FILE_OPTIONS if getattr(self, name)]):
+        if self.limit and self.sample:
+            raise ValueError("give `limit` or `sample`, not both")
+        if self.memo_file_id is not None and (self.id_column is None or self.limit or self.sample):
+            raise ValueError("`memo_file_id` needs `id_column`, and is not for a trial")
+        if self.inputs and (
+            used := [name for name in (*FILE_OPTIONS, "memo_file_id") if getattr(self, name)]
+        ):
             raise ValueError(f'"{used[0]}" is for a file, and not for "inputs"')
         return self
 
@@ -219,6 +235,17 @@ class Provenance(ApiObject):
     defaults: dict[str, float] = Field(description="The model's own values for sampling fields left unset.")
 
 
+class Estimate(ApiObject):
+    """The whole job, as a trial on some of its rows foretells it."""
+
+    rows: int
+    input_tokens: int
+    output_tokens: int
+    seconds: float | None = Field(description="On one worker of each model, once loaded. Null if no row ran.")
+    cut_off: float = Field(description="The share of rows whose answer ended at the limit on its length.")
+    failed: float = Field(description="The share of rows that failed.")
+
+
 class JobObject(Resource):
     object: Literal["batch"] = "batch"
     kind: JobKind
@@ -250,6 +277,11 @@ class JobObject(Resource):
     shape: ExportShape | None = None
     output_column: str | None = None
     keep: list[str] | None = None
+    id_column: str | None = None
+    limit: int | None = None
+    sample: int | None = None
+    estimate: Estimate | None = Field(None, description="Of a trial that has completed.")
+    reused: int = Field(0, description="The completed rows whose answers came from a memo.")
     seed: int
     priority: int
     dry_run: bool

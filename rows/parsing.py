@@ -11,6 +11,7 @@ from ..protocol.errors import RequestError
 from ..protocol.limits import Limits
 from ..protocol.warnings import Remark
 from .bare import bare_request
+from .ids import id_in
 from .layouts.own_results import unwrapped
 from .layouts.turns import as_messages, ends_with_answer
 from .lines import Row
@@ -33,6 +34,7 @@ class ParsedRow:
     body: dict[str, Any]  # empty if there is an error
     error: RequestError | None = None
     remarks: Sequence[Remark] = ()  # the planner counts them, so a worker does not
+    id: str | None = None  # in the job's `id_column`
 
 
 def parse_row(row: Row, spec: JobSpec, limits: Limits) -> ParsedRow:
@@ -55,6 +57,7 @@ def parse_row(row: Row, spec: JobSpec, limits: Limits) -> ParsedRow:
                 message = f"`system` is sent as it is, so {{{named[0]}}} is not filled in"
                 remedy = "`system_template` (--system-file) would fill it"
                 remarks.append(Remark("literal_system", f"{message}; {remedy}"))
+        row_id = None if spec.id_column is None else id_in(fields, spec.id_column)
         if isinstance(fields, MeantValues):
             check_finite(body)
         body = with_params(body, spec.params) | {"model": spec.model}
@@ -69,7 +72,7 @@ def parse_row(row: Row, spec: JobSpec, limits: Limits) -> ParsedRow:
             body = _with_schema(endpoint, body, spec.schema)
     except RequestError as error:
         return ParsedRow(row.index, row.line, custom_id, columns, spec.endpoint, {}, _explained(error, spec))
-    return ParsedRow(row.index, row.line, custom_id, columns, endpoint, body, None, remarks)
+    return ParsedRow(row.index, row.line, custom_id, columns, endpoint, body, None, remarks, row_id)
 
 
 def _explained(error: RequestError, spec: JobSpec) -> RequestError:

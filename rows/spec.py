@@ -1,6 +1,7 @@
 """What a job does with each of its rows. Fixed before its first row runs."""
 
 import json
+import random
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -67,6 +68,10 @@ class JobSpec:
     shape: ExportShape | None = None  # these three are the exports' defaults
     output_column: str | None = None
     keep: list[str] | None = None
+    id_column: str | None = None
+    memo_file_id: str | None = None
+    limit: int | None = None
+    sample: int | None = None
     # Each source sets these two for its own rows.
     file_format: FileFormat = "jsonl"
     column_storage: dict[str, Storage] | None = None  # of a Parquet or Arrow file
@@ -74,6 +79,20 @@ class JobSpec:
     @property
     def file_options(self) -> FileOptions:
         return FileOptions(self.file_format, self.column_names, self.skip_lines, self.sheet)
+
+    @property
+    def is_trial(self) -> bool:
+        return bool(self.limit or self.sample)
+
+    @property
+    def needs_first_pass(self) -> bool:
+        return self.is_trial or self.id_column is not None
+
+    def chosen(self, rows: int) -> Sequence[int]:
+        """The indices that run, in order, of an input of so many rows. Trials of two prompts get the same."""
+        if self.sample and self.sample < rows:
+            return sorted(random.Random(self.params.get("seed", 0)).sample(range(rows), self.sample))
+        return range(min(self.limit or rows, rows))
 
     def dump(self) -> str:
         return json.dumps(asdict(self))

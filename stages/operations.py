@@ -1,6 +1,7 @@
 """Every operation, by the name under which a stage is stored, and the seeds of their requests."""
 
 import hashlib
+import json
 from collections.abc import Mapping
 
 from .best_of_n import RANK_CHOICES, SCORE_CHOICES
@@ -14,7 +15,11 @@ OPERATIONS: Mapping[str, Operation] = {
 }
 
 
-def seed_of(job_seed: int, index: int, stage: int, ask: int) -> int:
-    """Copies of a prompt get different answers, and a rerun or a retry gets the same ones."""
-    text = f"{job_seed}:{index}:{stage}:{ask}" if stage or ask else f"{job_seed}:{index}"
+def seed_of(job_seed: int, row: int | str, stage: int, ask: int) -> int:
+    """Copies of a prompt get different answers, and a rerun or a retry gets the same ones.
+
+    `row` is the row's id, or its index if the job has no `id_column`.
+    """
+    place = row if isinstance(row, int) else json.dumps(row)  # in quotes, as an id may hold a colon
+    text = f"{job_seed}:{place}:{stage}:{ask}" if stage or ask else f"{job_seed}:{place}"
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:8]) >> 1

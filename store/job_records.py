@@ -11,6 +11,7 @@ from ..protocol.errors import LineError
 from ..protocol.states import Status
 from ..protocol.warnings import JobWarning
 from ..rows.spec import JobSpec, Stage
+from .step_times import StepTimes
 
 CALL_TIER = -(2**30)  # somebody is waiting on the line
 
@@ -66,6 +67,8 @@ class Output:
     # The bytes of the rows' lines. A vector is not written out until it is read, so then they are unknown.
     completed_bytes: int | None = 0
     failed_bytes: int = 0
+    reused: int = 0  # rows that a memo answered
+    times: Mapping[str, StepTimes] = field(default_factory=dict)  # of a trial, by model
 
     def dump(self) -> dict[str, Any]:
         surveys = {view: survey.dump() for view, survey in self.surveys.items()}
@@ -73,12 +76,15 @@ class Output:
             "surveys": surveys,
             "completed_bytes": self.completed_bytes,
             "failed_bytes": self.failed_bytes,
+            "reused": self.reused,
+            "times": self.times,
         }
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> Self:
         surveys = {view: Survey.load(survey) for view, survey in stored["surveys"].items()}
-        return cls(surveys, stored["completed_bytes"], stored["failed_bytes"])
+        times = {model: StepTimes(*sums) for model, sums in stored.get("times", {}).items()}
+        return cls(surveys, stored["completed_bytes"], stored["failed_bytes"], stored.get("reused", 0), times)
 
 
 @dataclass(frozen=True, slots=True)

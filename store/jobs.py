@@ -66,9 +66,13 @@ def repeated(connection: Connection, owner: str, key: str | None, request_hash: 
     return Job.of(record) if record else None
 
 
+def seed_of(new: NewJob) -> int:
+    seed = new.spec.params.get("seed")
+    return new.seed if seed is None else (int(seed) + 2**63) % 2**64 - 2**63
+
+
 def create(connection: Connection, new: NewJob) -> Job | None:
     """Without its sources. None if another request has just taken the idempotency key."""
-    seed = new.spec.params.get("seed")
     values = asdict(new.terms) | {
         "id": new_id("batch_"),
         "owner": new.owner,
@@ -79,7 +83,7 @@ def create(connection: Connection, new: NewJob) -> Job | None:
         "provenance": {
             stage.model: asdict(models.pin(connection, stage.model)) for stage in new.stages if stage.model
         },
-        "seed": new.seed if seed is None else (int(seed) + 2**63) % 2**64 - 2**63,
+        "seed": seed_of(new),
         "idempotency_key": new.idempotency_key,
         "request_hash": new.request_hash,
         "warnings": [*map(asdict, new.warnings)],

@@ -48,7 +48,7 @@ _COUNTED = case((shards.c.attempts < ALONE, shards.c.attempts + 1), else_=shards
 
 class Leased(NamedTuple):
     row: Row
-    records: bytes | None  # None at the first stage
+    records: bytes | None  # at the first stage, None or a memo's line with its answer
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -137,11 +137,13 @@ def _load(
             (at, shard.bytes // shard.size) for shard in alike for at in positions[shard.id]
         ):
             found |= rows.fetch(connection, number, page, source.start)
-            records |= bulk.fetch(connection, tables.records, number, page) if stage else {}
+            records |= (
+                bulk.fetch(connection, tables.records, number, page) if stage or spec.memo_file_id else {}
+            )
         for shard in alike:
             own = positions[shard.id]
             if all(at in found and (at in records or not stage) for at in own):
-                leased = deque(Leased(found[at], records[at].data if stage else None) for at in own)
+                leased = deque(Leased(found[at], records[at].data if at in records else None) for at in own)
                 leases.append(Lease(shard, token, job, source, spec, leased))
     return leases
 

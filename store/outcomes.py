@@ -8,6 +8,7 @@ from ..protocol.warnings import Remark
 from ..rows.results import RowResult
 from .job_records import Tally
 from .leases import Lease
+from .step_times import StepTimes
 
 
 @dataclass(slots=True)
@@ -43,6 +44,8 @@ class Outcome:
     usage: Tally = Tally()  # noqa: RUF009
     line: int = 0  # the row's place in its file, for the remarks
     remarks: Sequence[Remark] = ()
+    reused: bool = False  # a memo had its answer
+    times: StepTimes | None = None  # its share of the engine's, in a trial
 
     @property
     def position(self) -> int:

@@ -1,8 +1,9 @@
 """A planner's lease on a source, and the writes that store its rows, queue them and start their job."""
 
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import accumulate
 from typing import Any
 
 from sqlalchemy import Connection, func, select, update
@@ -47,13 +48,16 @@ class Plan:
     findings: Sequence[LineError] = ()
 
 
-def add_inline(connection: Connection, job: Job, given: Sequence[Row], plan: Plan | None) -> Job:
-    """Store the rows of a job that nobody else can see yet. With their plan, it needs no planner."""
+def add_inline(connection: Connection, job: Job, given: Sequence[Row], plan: Plan | None, span: int) -> Job:
+    """Store the rows of a job that nobody else can see yet. With their plan, it needs no planner.
+
+    `span` is how many rows were sent, of which a trial has only some.
+    """
     count = len(given)
-    progress: dict[str, Any] = {"rows": count, "stored_until": count}
+    progress: dict[str, Any] = {"rows": count, "stored_until": span}
     if plan:
-        progress |= {"pending": False, "queued_until": count, "survey": plan.survey and plan.survey.dump()}
-    [source] = sources.add(connection, job.number, [NewSource(span=count)], **progress)
+        progress |= {"pending": False, "queued_until": span, "survey": plan.survey and plan.survey.dump()}
+    [source] = sources.add(connection, job.number, [NewSource(span=span)], **progress)
     rows.add(connection, source, given)
     if plan is None:
         return jobs.change(connection, job, total=count)
@@ -94,6 +98,24 @@ def describe(database: Database, claim: Claim, **found: Any) -> Claim:
     with database.write() as connection:
         now = _fence(connection, claim)
         return Claim(now.job, _change(connection, claim.source.number, **found))
+
+
+def keep_answers(database: Database, claim: Claim, source: Source, by_position: Mapping[int, bytes]) -> Job:
+    """Leave a memo's lines for the workers, as the records that these rows start with."""
+    with database.write() as connection:
+        if by_position:
+            rows.put_records(connection, source.number, 0, by_position, skip_taken=True)
+        return _fence(connection, claim).job
+
+
+def set_spans(database: Database, claim: Claim, spans: Mapping[int, int]) -> Claim:
+    """End the first pass, which frees the other sources. `spans` has all, by number and in order."""
+    with database.write() as connection:
+        _fence(connection, claim)
+        for (number, span), start in zip(spans.items(), accumulate(spans.values(), initial=0), strict=False):
+            freed = {} if number == claim.source.number else {"lease_expires_at": 0}
+            _change(connection, number, span=span, start=start, **freed)
+        return _fence(connection, claim)
 
 
 def store(connection: Connection, claim: Claim, page: Sequence[Waiting], survey: Survey | None) -> Claim:

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 from sqlalchemy import Connection, delete, select
@@ -16,6 +16,7 @@ from .database import Database
 from .job_records import Job, Output, Tally
 from .outcomes import Advance, Failed, Finished, Outcome
 from .shards import Piece
+from .step_times import StepTimes
 from .tables import results
 
 FIELDS = [each.name for each in fields(RowResult)]
@@ -73,7 +74,9 @@ def _move_records(
         shard, fate = outcome.lease.shard, outcome.fate
         if isinstance(fate, Advance):
             onward[shard.source, fate.stage, fate.length].append((outcome, fate))
-        if shard.stage and (isinstance(fate, Finished) or (isinstance(fate, Advance) and fate.records)):
+        if outcome.reused or (
+            shard.stage and (isinstance(fate, Finished) or (isinstance(fate, Advance) and fate.records))
+        ):
             spent[shard.source].append(outcome.position)
     for source, positions in spent.items():
         bulk.remove(connection, tables.records, source, positions)
@@ -105,7 +108,7 @@ def _store(connection: Connection, job: Job, outcomes: Sequence[Outcome]) -> Job
         failed=job.failed + len(failed),
         last_seq=job.last_seq + len(ended),
         tallies=_tallies(job, outcomes),
-        output=job.output and _output(job.output, finished, failed).dump(),
+        output=job.output and _with_work(_output(job.output, finished, failed), outcomes).dump(),
         warnings=[*map(asdict, _warnings(job, outcomes))],
     )
     return jobs.complete_if_done(connection, job)
@@ -133,7 +136,17 @@ def _output(before: Output, finished: Sequence[Finished], failed: Sequence[Faile
             surveys[view].add(cells)
     sizes = [before.completed_bytes, *(fate.line_bytes for fate in finished)]
     completed_bytes = None if None in sizes else sum(filter(None, sizes))
-    return Output(surveys, completed_bytes, before.failed_bytes + sum(fate.line_bytes for fate in failed))
+    failed_bytes = before.failed_bytes + sum(fate.line_bytes for fate in failed)
+    return replace(before, surveys=surveys, completed_bytes=completed_bytes, failed_bytes=failed_bytes)
+
+
+def _with_work(before: Output, outcomes: Sequence[Outcome]) -> Output:
+    times = dict(before.times)
+    for outcome in outcomes:
+        if outcome.times:
+            model = outcome.lease.job.stages[outcome.lease.shard.stage].model or ""
+            times[model] = StepTimes.of([times.get(model, StepTimes()), outcome.times])
+    return replace(before, times=times, reused=before.reused + sum(outcome.reused for outcome in outcomes))
 
 
 def _warnings(job: Job, outcomes: Sequence[Outcome]) -> Sequence[JobWarning]:

@@ -1,6 +1,6 @@
 """A job's input rows, kept as they came until the job is deleted, and their records between stages."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, func, literal, select
@@ -76,13 +76,34 @@ def _succeeded(connection: Connection, source: Source, low: int, high: int) -> s
     return set(connection.scalars(query))
 
 
-def put_records(connection: Connection, source: int, stage: int, by_position: Mapping[int, bytes]) -> None:
+def with_record_sizes(database: Database, source: Source, given: Iterable[Waiting]) -> Iterator[Waiting]:
+    """For rows that a memo may have answered."""
+    found: dict[int, int] = {}
+    end = 0
+    for waiting in given:
+        if (position := waiting.row.index) >= end:
+            end = position + bulk.PAGE_ROWS
+            query = select(records.c.position, func.length(records.c.data)).where(
+                records.c.source == source.number, records.c.position.between(position, end - 1)
+            )
+            with database.read() as connection:
+                found = dict(connection.execute(query).all())
+        yield waiting._replace(record_bytes=found.get(position, waiting.record_bytes))
+
+
+def put_records(
+    connection: Connection,
+    source: int,
+    stage: int,
+    by_position: Mapping[int, bytes],
+    skip_taken: bool = False,
+) -> None:
     columns: dict[str, Sequence[Any]] = {
         "position": [*by_position],
         "stage": [stage] * len(by_position),
         "data": [*by_position.values()],
     }
-    bulk.add(connection, records, source, columns)
+    bulk.add(connection, records, source, columns, skip_taken)
 
 
 def copy_records(connection: Connection, source: Source, positions: Sequence[int]) -> None:

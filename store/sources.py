@@ -4,12 +4,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Self
 
-from sqlalchemy import Connection, Row, exists, insert, select
+from sqlalchemy import Connection, Row, exists, func, insert, select
 
 from ..formats.surveys import Survey
 from ..rows.spec import FileFormat, JobSpec
 from ..rows.values import Storage
 from .tables import sources
+
+_NEVER = 1e18
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,7 +80,10 @@ class Columns:
 COLUMNS = [sources.c[each.name] for each in fields(Source)]
 
 
-def add(connection: Connection, job: int, new: Sequence[NewSource], **progress: Any) -> list[Source]:
+def add(
+    connection: Connection, job: int, new: Sequence[NewSource], first_pass: bool = False, **progress: Any
+) -> list[Source]:
+    """With a `first_pass` to come, no planner can claim any but the first until that is done."""
     values = []
     start: int | None = 0
     for place, source in enumerate(new):
@@ -86,6 +91,7 @@ def add(connection: Connection, job: int, new: Sequence[NewSource], **progress: 
         values.append(
             asdict(source)
             | {"job": job, "place": place, "name": name, "start": start, "pending": True}
+            | {"lease_expires_at": _NEVER if first_pass and place and new[0].span is None else 0}
             | progress
         )
         start = None if start is None or source.span is None else start + source.span
@@ -96,6 +102,11 @@ def add(connection: Connection, job: int, new: Sequence[NewSource], **progress: 
 def of_job(connection: Connection, job: int) -> list[Source]:
     query = select(*COLUMNS).where(sources.c.job == job).order_by(sources.c.place)
     return [*map(Source.of, connection.execute(query))]
+
+
+def total_span(connection: Connection, job: int) -> int:
+    """How many rows the job's input has, chosen or not."""
+    return int(connection.scalar(select(func.sum(sources.c.span)).where(sources.c.job == job)) or 0)
 
 
 def by_number(connection: Connection, numbers: Collection[int]) -> dict[int, Source]:

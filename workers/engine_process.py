@@ -17,6 +17,7 @@ from ..engine.model_info import EngineOptions, ModelError, ModelInfo
 from ..engine.requests import Request, Result, Stats
 from ..processes import logs
 from ..settings import Settings
+from ..store.step_times import StepTimes
 from . import result_sizes
 
 REPORT_SECONDS = 0.25  # a working engine is heard from this often, or after each step if they take longer
@@ -72,6 +73,7 @@ class _Report:
     stats: Stats
     results: Sequence[tuple[int, Result]] = ()
     started: Started | None = None
+    times: StepTimes = StepTimes()  # noqa: RUF009  # of the steps since the last report
 
 
 class _Pipe:
@@ -107,6 +109,7 @@ class EngineProcess:
     def __init__(self, settings: Settings, options: EngineOptions, load: Loader) -> None:
         self.started: Started | None = None
         self.stats = Stats()
+        self.times = StepTimes()  # of the steps that no row has been charged with yet
         self._hang_seconds = settings.hang_seconds
         self._owed: set[int] = set()
         self._heard_at = time.monotonic()
@@ -140,6 +143,7 @@ class EngineProcess:
                 report.stats,
                 self.started or report.started,
             )
+            self.times = StepTimes.of([self.times, report.times])
             results += [(key, result) for key, result in report.results if key in self._owed]
             self._owed.difference_update(key for key, _ in report.results)
         if self._owed and time.monotonic() - self._heard_at > self._hang_seconds:
@@ -171,22 +175,26 @@ def _main(connection: Connection, settings: Settings, options: EngineOptions, lo
 
 
 def _serve(engine: Engine, pipe: _Pipe, max_result_bytes: int) -> NoReturn:
-    reported_at = 0.0
+    reported_at, stats, times = 0.0, engine.stats(), []
     while True:
         try:
             received = pipe.receive(0 if engine.pending else None)
         except (EOFError, OSError):
             os._exit(0)
+        began_at = time.monotonic()
         for orders in received:
             for key in orders.abort:
                 engine.abort(key)
             for key, request, urgent in orders.add:
                 engine.add(key, request, urgent)
-        results = engine.step() if engine.pending else []
+        results = engine.step() if (working := engine.pending) else []
+        before, stats = stats, engine.stats()
+        if working:
+            times.append(StepTimes.of_step(time.monotonic() - began_at, before, stats))
         results = [(key, result_sizes.within(result, max_result_bytes)) for key, result in results]
         if results or not engine.pending or time.monotonic() - reported_at > REPORT_SECONDS:
-            pipe.send(_Report(engine.stats(), results))
-            reported_at = time.monotonic()
+            pipe.send(_Report(stats, results, times=StepTimes.of(times)))
+            reported_at, times = time.monotonic(), []
 
 
 def _die_with_worker() -> None:

@@ -19,6 +19,7 @@ from ..store.job_records import CALL_TIER
 from ..store.leases import Lease, Leased
 from ..store.outcomes import Outcome
 from ..store.shares import ALONE, SPLIT, SUSPECT, Shard
+from ..store.step_times import StepTimes
 from ..translation import Translator
 from . import result_sizes
 from .engine_process import EngineLost, EngineProcess
@@ -212,6 +213,9 @@ class HeldRows:
         self._busy_since["finish"] = time.monotonic()
         outcomes = [self.workshop.finish(answered.popleft()) for _ in range(len(answered))]
         del self._busy_since["finish"]
+        if outcomes or not self._running:  # with no row running, the time went on rows that were dropped
+            _charge(outcomes, self.engine.times)
+            self.engine.times = StepTimes()
         with self._changed:
             return self._settle(outcomes)
 
@@ -261,6 +265,15 @@ class HeldRows:
             }
             self.drop(self._crashed)
             self.news.set()
+
+
+def _charge(outcomes: Sequence[Outcome], times: StepTimes) -> None:
+    """Shares out the engine's time since the last outcomes. Only a trial has a use for it."""
+    tokens = [outcome.usage.input_tokens + outcome.usage.output_tokens + 1 for outcome in outcomes]
+    total = sum(tokens)
+    for outcome, own in zip(outcomes, tokens, strict=True):
+        if outcome.lease.spec.is_trial:
+            outcome.times = times.share(own / total)
 
 
 def _part(shard: Shard, rows: int) -> Shard:

@@ -9,7 +9,7 @@ from ..engine.requests import Request, Result
 from ..processes import logs
 from ..protocol import strict_json
 from ..protocol.errors import RequestError
-from ..rows import results
+from ..rows import memos, results
 from ..rows.lines import Row
 from ..rows.parsing import ParsedRow, parse_row
 from ..rows.result_lines import line_bytes
@@ -51,7 +51,7 @@ class Workshop:
     encoder_decoder: bool = False
 
     def begin(self, taken: Sequence[tuple[Lease, Leased]]) -> list[RowWork | Outcome]:
-        """A row has an outcome at once if it is refused, or too long for this worker."""
+        """A row has an outcome at once if it is refused, answered by a memo, or too long for this worker."""
         begun: list[RowWork | Outcome] = []
         asked: list[tuple[RowWork, int]] = []
         orders: list[Order] = []
@@ -60,6 +60,9 @@ class Workshop:
             try:
                 if work.parsed.error:
                     raise work.parsed.error
+                if stored and not lease.shard.stage:
+                    begun.append(self._reuse(work, stored))
+                    continue
                 work.records = strict_json.load_own(stored) if stored else ()
                 own = _orders(work)
             except Exception as error:
@@ -102,6 +105,11 @@ class Workshop:
         except Exception as error:
             return replace(refuse(work, error, stage), usage=usage)
         return Outcome(work.lease, work.row.index, fate, len(work.row.data), usage, work.row.line, remarks)
+
+    def _reuse(self, work: RowWork, line: bytes) -> Outcome:
+        fate = self._finished(work, [memos.record_in(line)])
+        fate.result.values()  # raises unless the vectors fit the reply
+        return Outcome(work.lease, work.row.index, fate, len(work.row.data), reused=True)
 
     def _fit(self, work: RowWork, prepared: Sequence[Prepared | Exception]) -> RowWork | Outcome:
         work.prepared = [each for each in prepared if isinstance(each, Prepared)]
@@ -152,7 +160,13 @@ def _orders(work: RowWork) -> list[Order]:
     job, stage, length = work.lease.job, work.lease.shard.stage, _pinned_length(work.lease)
     asks = OPERATIONS[job.stages[stage].op].ask(work.parsed, work.records)
     return [
-        Order(endpoint, body, seed_of(job.seed, work.row.index, stage, place), job.owner, length)
+        Order(
+            endpoint,
+            body,
+            seed_of(job.seed, work.parsed.id or work.row.index, stage, place),
+            job.owner,
+            length,
+        )
         for place, (endpoint, body) in enumerate(asks)
     ]
 

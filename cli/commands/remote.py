@@ -57,7 +57,12 @@ def submit(files: tuple[str, ...], wait: bool, as_json: bool, output: str | None
     client = _client(given)
     with order_of(Names(files) or None, given | {"output": None if output == "-" else output}) as order:
         job = client.start(order, CommandProgress())
-    return _started(job, wait or job.info.dry_run or bool(order.destination), as_json, order.destination)
+    return _started(
+        job,
+        wait or any([job.info.dry_run, job.info.limit, job.info.sample, order.destination]),
+        as_json,
+        order.destination,
+    )
 
 
 @click.group(cls=Group, section="With a running service")
