@@ -17,7 +17,7 @@ _RIVALS = {"template_file": ("template", "input_column"), "system_file": ("syste
 
 
 def with_contents(given: Mapping[str, Any]) -> dict[str, Any]:
-    read = {}
+    read: dict[str, object] = {}
     for name, field in _TEXTS.items():
         if name in given:
             if rivals := [rival for rival in _RIVALS[name] if rival in given]:

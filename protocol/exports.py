@@ -13,17 +13,20 @@ class OutputOptions(BaseModel):
     """A job has them, and an export's own come first."""
 
     shape: ExportShape | None = Field(
-        None, description="columns: a flat line for each row. messages: conversations, for fine-tuning."
+        default=None,
+        description="columns: a flat line for each row. messages: conversations, for fine-tuning.",
     )
-    output_column: ColumnName | None = Field(None, description="The name of the answer's column.")
+    output_column: ColumnName | None = Field(default=None, description="The name of the answer's column.")
     keep: list[str] | None = Field(
-        None, max_length=2000, description="Which of the input's columns come back. Unset: all."
+        default=None, max_length=2000, description="Which of the input's columns come back. Unset: all."
     )
 
 
 class ExportQuery(OutputOptions):
     model_config = ConfigDict(frozen=True)
 
-    format: ExportFormat | None = Field(None, description="Unset: by the output's name, or else jsonl.")
-    pairs: bool = Field(False, description="A best-of-n job as `prompt`, `chosen`, `rejected`.")
-    merged: bool = Field(False, description="With the results of the job's retries, and of theirs.")
+    format: ExportFormat | None = Field(
+        default=None, description="Unset: by the output's name, or else jsonl."
+    )
+    pairs: bool = Field(default=False, description="A best-of-n job as `prompt`, `chosen`, `rejected`.")
+    merged: bool = Field(default=False, description="With the results of the job's retries, and of theirs.")

@@ -165,9 +165,9 @@ class JobRequest(OutputOptions, Submission):
 class RetryRequest(Fields):
     """What a retry does otherwise than its job."""
 
-    params: Params = Field({}, description="Over the job's own. A null unsets one.")
-    input_column: str | None = Field(None, description="In place of the job's column or template.")
-    template: str | None = Field(None, description="In place of the job's template or column.")
+    params: Params = Field(default={}, description="Over the job's own. A null unsets one.")
+    input_column: str | None = Field(default=None, description="In place of the job's column or template.")
+    template: str | None = Field(default=None, description="In place of the job's template or column.")
 
     @model_validator(mode="after")
     def _one_input(self) -> Self:

@@ -58,7 +58,8 @@ def by_seq(database: Database, job: Job, wanted: Wanted, with_rows: bool = False
     if not (seqs := wanted.seqs):
         return
     query = select(results.c.index, results.c.size).limit(wanted.limit)
-    query = query.where(results.c.job == job.number, results.c.seq.between(*sorted([seqs[0], seqs[-1]])))
+    low, high = sorted([seqs[0], seqs[-1]])
+    query = query.where(results.c.job == job.number, results.c.seq.between(low, high))
     if wanted.succeeded is not None:
         query = query.where(results.c.cause.is_(None) if wanted.succeeded else results.c.cause.is_not(None))
     if wanted.row is not None:

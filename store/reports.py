@@ -77,9 +77,9 @@ def _matches(connection: Connection, query: Select[Any], after: str | None, sear
     """Not in SQL, which holds these as escaped JSON, and could neither fold case nor pass over keys."""
     query, search = query.with_only_columns(jobs.c.id, jobs.c.metadata).limit(SEARCH_PAGE), _folded(search)
     while page := connection.execute(query.where(jobs.c.id < after) if after else query).all():
-        for job_id, labels in page:
-            if any(search in _folded(text) for text in [job_id, *(labels or {}).values()]):
-                yield job_id
+        for job in page:
+            if any(search in _folded(text) for text in [job.id, *(job.metadata or {}).values()]):
+                yield job.id
         after = page[-1].id
 
 
