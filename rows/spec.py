@@ -5,6 +5,7 @@ import random
 import re
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import pairwise
 from typing import Any, Literal, Self
 
 from ..engine.model_info import Kind
@@ -91,7 +92,10 @@ class JobSpec:
     def chosen(self, rows: int) -> Sequence[int]:
         """The indices that run, in order, of an input of so many rows. Trials of two prompts get the same."""
         if self.sample and self.sample < rows:
-            return sorted(random.Random(self.params.get("seed", 0)).sample(range(rows), self.sample))
+            # One from each stretch, so that a sorted or joined input is sampled in its true proportions.
+            draw = random.Random(self.params.get("seed", 0))
+            bounds = (rows * part // self.sample for part in range(self.sample + 1))
+            return [draw.randrange(*stretch) for stretch in pairwise(bounds)]
         return range(min(self.limit or rows, rows))
 
     def dump(self) -> str:

@@ -45,10 +45,11 @@ def test_a_trial_gives_the_answers_of_the_whole_job_and_foretells_its_tokens(api
     assert whole["estimate"] is None
 
 
-def test_a_sample_changes_only_with_a_seed_that_is_given(api):
+def test_a_sample_is_spread_evenly_and_changes_only_with_a_seed_that_is_given(api):
     jobs = [api.ran(inputs=ROWS, sample=6, params=params) for params in ({}, {"max_tokens": 3}, {"seed": 1})]
     first, second, third = ([line["index"] for line in lines(api, job)] for job in jobs)
     assert first == second != third
+    assert [index // 10 for index in first] == [index // 10 for index in third] == [*range(6)]
 
 
 def test_a_trial_tells_the_shares_cut_off_and_failed(api):

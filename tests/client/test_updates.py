@@ -1,6 +1,5 @@
 """Trials and updates from Python, on real models."""
 
-import json
 from pathlib import Path
 
 import batchyard
@@ -10,6 +9,8 @@ import polars as pl
 import pyarrow as pa
 import pytest
 from batchyard.client.job import Job
+from support.buckets import InBucket
+from support.local_api import jsonl
 
 ROWS = [{"key": key, "prompt": f"Question {key}"} for key in range(6)]
 GROWN = [{"key": 9, "prompt": "New"}, ROWS[4], ROWS[0], {"key": 1, "prompt": "Changed"}, ROWS[2]]
@@ -44,6 +45,22 @@ def test_an_update_writes_what_a_fresh_run_with_the_drawn_seed_does(served, home
     assert returned == served.run(GROWN, output=f"fresh-{output}", seed=seed, **CHAT, **options)
     assert contents(output) == contents(f"fresh-{output}")
     assert not list(home.glob(".*.new")) + list(home.glob(".*.old"))
+
+
+def test_a_file_in_a_bucket_is_updated_from_shards_and_a_folder_there_is_refused(
+    served, home, bucket, s3_server
+):
+    place = InBucket(s3_server, bucket).fill({"in/0.jsonl": jsonl(ROWS[:4])})
+    options = {"output": f"{bucket}/out.csv", "update": True, **CHAT}
+    served.run(f"{bucket}/in/", **options)
+    before = place.read("out.csv")
+    place.put("in/1.jsonl", jsonl(ROWS[4:]))
+    served.run(f"{bucket}/in/", **options)
+    job = next(served.jobs()).info
+    assert (job.request_counts.completed, job.reused) == (6, 4)
+    assert place.read("out.csv").startswith(before) and place.read("out.csv") != before
+    with pytest.raises(batchyard.OptionError, match="cannot replace the folder s3://"):
+        served.run(ROWS, **options | {"output": f"{bucket}/out/"})
 
 
 def test_an_output_that_is_gone_or_was_written_without_ids_is_not_built_on(served, home):
@@ -113,5 +130,5 @@ def test_a_sample_keeps_the_frames_index_and_the_whole_jobs_answers(served, home
     tried = served.run(frame, sample=3, **options | {"progress": True})
     pd.testing.assert_frame_equal(tried, served.run(frame, **options).loc[tried.index])
     assert "Estimate for all 6 rows" in capsys.readouterr().err
-    Path("in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
+    Path("in.jsonl").write_bytes(jsonl(ROWS))
     assert batchyard.estimate_of(served.run("in.jsonl", sample=3, output="out.csv", **options)).rows == 6
