@@ -1,9 +1,11 @@
+import json
 import re
 import shutil
 import signal
 import sqlite3
 from contextlib import closing
 
+from batchyard.rows.results import unpack
 from support.commands import BATCHYARD, batchyard, mistake_of, read_rows, running, write_rows
 from support.models import tiny_model
 
@@ -11,10 +13,11 @@ ROWS = 150
 
 
 def saved_results(folder):
-    """The result lines that a run has committed so far, by index."""
+    """The replies that a run has committed so far, by index."""
     for path in folder.glob("data/runs/*/batchyard.db"):
         with closing(sqlite3.connect(path)) as database:
-            return dict(database.execute('SELECT "index", line FROM results'))
+            found = database.execute('SELECT "index", body FROM results')
+            return {index: json.loads(unpack(body)) for index, body in found}
     return {}
 
 
@@ -50,8 +53,8 @@ def test_a_run_resumes_after_kill_9_and_ctrl_c_and_keeps_what_it_had(tmp_path):
         assert third.end() == 0, third.log()
         assert int(re.search(rf"Resuming: (\d+) of {ROWS} rows", third.log())[1]) >= len(kept)
     assert [result["columns"] for result in read_rows(tmp_path / "out.jsonl")] == rows
-    lines = (tmp_path / "out.jsonl").read_bytes().splitlines()
-    assert {index: lines[index] for index in kept} == kept
+    results = read_rows(tmp_path / "out.jsonl")
+    assert {index: results[index]["response"]["body"] for index in kept} == kept
     assert not list((tmp_path / "data" / "runs").iterdir())
 
 
