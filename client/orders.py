@@ -31,8 +31,11 @@ def order_of(data: object, keywords: Mapping[str, Any]) -> Iterator[Order]:
     options = Options.of(keywords)
     output = options.own.output
     destination = None if output is None else destination_of(output, options.export.get("format"))
-    if options.export.get("pairs") and options.request.get("kind") != "best_of_n":
-        raise OptionError("`pairs` needs `kind` best_of_n.")
+    if options.export.get("pairs"):
+        from ..stages.recipes import kinds_with
+
+        if options.request.get("kind") not in (kinds := kinds_with("pairs")):
+            raise OptionError(f"`pairs` needs `kind` {' or '.join(kinds)}.")
     input_url, output_url = map(options.request.get, ("input_url", "output_url"))
     if (data is None) == (input_url is None):
         raise OptionError("Give either the rows or `input_url`.")

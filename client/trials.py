@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from ..protocol.bodies import ENDPOINT_KINDS
 from ..protocol.jobs import Estimate, JobObject
 from .errors import OptionError
 
@@ -66,7 +67,7 @@ def shown_rows(results: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 def conclusions(job: JobObject) -> Iterator[str]:
     if (estimate := job.estimate) is None:
         return
-    generates = job.kind in ("generation", "best_of_n")
+    generates = ENDPOINT_KINDS[job.endpoint] == "generation"
     shares = [f"{_percent(estimate.cut_off)} cut off"] * generates + [f"{_percent(estimate.failed)} failed"]
     rows = f"{job.request_counts.total:,}"
     yield f"Trial of {f'the first {rows}' if job.limit else f'{rows} random'} rows: {', '.join(shares)}."

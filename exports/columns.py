@@ -79,7 +79,7 @@ def types_of(of_sources: Sequence[sources.Columns]) -> str | None:
 
 def _answers(spec: JobSpec, inputs: Survey, seen: Collection[str]) -> Literal["one", "pair", "several"]:
     """What the job asked for counts too, so that the types do not hang on which rows succeeded."""
-    if spec.kind == "best_of_n" or spec.endpoint in ("/v1/rerank", "/v1/score") or "more_answers" in seen:
+    if spec.endpoint in ("/v1/rerank", "/v1/score") or "more_answers" in seen:
         return "several"
     if spec.kind == "reward" and "one_answer" not in seen:
         if spec.response_columns is not None:

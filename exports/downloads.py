@@ -9,7 +9,7 @@ from ..formats.writing import table_chunks
 from ..protocol.errors import RequestError
 from ..protocol.exports import ExportFormat, ExportQuery, OutputOptions
 from ..protocol.strict_json import dumps
-from ..stages.recipes import RECIPES, check_output
+from ..stages.recipes import RECIPES, check_output, kinds_with
 from ..store.outputs import Fate
 from .columns import columns_of_job
 from .conversations import conversation_lines, table_of_conversations
@@ -50,8 +50,8 @@ def table_of(results: Results, query: ExportQuery) -> Table:
 def _options(results: Results, query: ExportQuery) -> OutputOptions:
     spec = results.job.spec
     if query.pairs:
-        if "pairs" not in RECIPES[spec.kind].views:
-            raise RequestError("only a best_of_n job has preference pairs", param="pairs")
+        if spec.kind not in (kinds := kinds_with("pairs")):
+            raise RequestError(f"only a {' or '.join(kinds)} job has preference pairs", param="pairs")
         _refuse_given(query, list(OutputOptions.model_fields), "`pairs`, which have their own columns")
     given = query.model_dump(include={*OutputOptions.model_fields}, exclude_none=True)
     options = OutputOptions(**{name: getattr(spec, name) for name in OutputOptions.model_fields} | given)

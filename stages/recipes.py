@@ -30,9 +30,7 @@ def extras_of(row: ParsedRow, reply: Any) -> dict[str, bool]:
 
 @dataclass(frozen=True, slots=True)
 class Recipe:
-    stages: Sequence[
-        Stage
-    ]  # without their models. The first gets the job's, and others those of their `param`
+    stages: Sequence[Stage]  # the first gets the job's model, and others those of their `param`
     columns: tuple[str, ...]  # that every flat export has
     required: Mapping[str, str] = field(default_factory=dict)  # params, each with how to ask for it
     views: Mapping[str, View] = field(default_factory=lambda: {"extras": extras_of})
@@ -57,6 +55,10 @@ RECIPES: Mapping[JobKind, Recipe] = {
         {"extras": extras_of, "pairs": pair_of, "conversations": beyond_plain_turns},
     ),
 }
+
+
+def kinds_with(view: str) -> list[JobKind]:
+    return [kind for kind, recipe in RECIPES.items() if view in recipe.views]
 
 
 def check_output(kind: JobKind, options: OutputOptions) -> None:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ...protocol.bodies import ENDPOINT_KINDS
 from ..spec import JobSpec
 from . import table
 from .cells import Cells, is_blank
@@ -33,7 +34,7 @@ def _parts(spec: JobSpec) -> frozenset[str]:
         return frozenset()
     if spec.input_column:
         return frozenset(table.CONTEXT_COLUMNS)
-    if spec.kind in ("generation", "best_of_n"):
+    if ENDPOINT_KINDS[spec.endpoint] == "generation":
         return _GENERATION
     return _POOLING if spec.response_columns is None else _INPUT
 
