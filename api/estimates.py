@@ -1,6 +1,6 @@
 """What a trial says of the whole job."""
 
-from ..protocol.jobs import Estimate
+from ..protocol.job_objects import Estimate
 from ..protocol.states import Status
 from ..store import reports, sources
 from ..store.database import Database

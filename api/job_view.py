@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..engine.model_info import ModelInfo
-from ..protocol.jobs import (
+from ..protocol.job_objects import (
     Estimate,
     InputTokensDetails,
     JobErrors,

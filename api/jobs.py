@@ -5,16 +5,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header, Query
 
-from ..protocol.jobs import (
-    BatchRequest,
-    DeletedJob,
-    ErrorGroup,
-    JobFilter,
-    JobObject,
-    JobRequest,
-    RetryRequest,
-    ThroughputPoint,
-)
+from ..protocol.job_objects import DeletedJob, ErrorGroup, JobObject, ThroughputPoint
+from ..protocol.jobs import BatchRequest, JobFilter, JobRequest, RetryRequest
 from ..protocol.resources import Page, WholeList
 from ..store import jobs, reports
 from ..store.job_records import Job

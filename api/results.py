@@ -13,7 +13,7 @@ from ..exports.parts import part_ranges
 from ..exports.reading import Results
 from ..protocol.errors import RequestError
 from ..protocol.exports import ExportQuery
-from ..protocol.jobs import PartRange, ResultPage
+from ..protocol.job_objects import PartRange, ResultPage
 from ..protocol.resources import WholeList
 from ..protocol.states import Status
 from ..protocol.strict_json import dumps

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import batchyard
-from batchyard.protocol.jobs import JobObject
+from batchyard.protocol.job_objects import JobObject
 from workloads import Workload, build
 
 

@@ -4,7 +4,7 @@ import sys
 import time
 
 from ..client.progress import TextBar
-from ..protocol.jobs import JobObject
+from ..protocol.job_objects import JobObject
 from .terminal import say, warn
 
 LOG_SECONDS = 30

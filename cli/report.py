@@ -10,7 +10,7 @@ from itertools import islice
 from ..client.destinations import Destination, Export, StandardOutput
 from ..client.job import Job
 from ..client.progress import describe, describe_warning, rows_done
-from ..protocol.jobs import JobObject
+from ..protocol.job_objects import JobObject
 from ..protocol.states import Status
 from .terminal import err, local_time, print_table, say, warn
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, Self, overload
 
-from ..protocol.jobs import JobObject
+from ..protocol.job_objects import JobObject
 from .connection import Connection
 from .errors import BatchyardError, ServiceError, cannot_update
 from .job import Job, job_path, only_once

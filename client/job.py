@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import quote
 
 from ..protocol.exports import ExportQuery
-from ..protocol.jobs import ErrorGroup, JobObject
+from ..protocol.job_objects import ErrorGroup, JobObject
 from ..protocol.states import Status
 from ..protocol.warnings import JobWarning
 from . import trials

@@ -5,7 +5,7 @@ import sys
 from datetime import timedelta
 from typing import Any
 
-from ..protocol.jobs import JobObject
+from ..protocol.job_objects import JobObject
 from ..protocol.warnings import JobWarning
 
 

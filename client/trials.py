@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..protocol.bodies import ENDPOINT_KINDS
-from ..protocol.jobs import Estimate, JobObject
+from ..protocol.job_objects import Estimate, JobObject
 from .errors import OptionError
 
 SHOWN_ROWS = 5

@@ -2,7 +2,7 @@ import shlex
 
 import pytest
 from batchyard.cli import progress
-from batchyard.protocol.jobs import JobObject
+from batchyard.protocol.job_objects import JobObject
 from batchyard.settings import Settings
 from support.commands import batchyard, read_rows, write_rows
 from support.local_api import envelope, local_api
