@@ -11,6 +11,7 @@ from batchyard.coordinator.planning import plan_next
 from batchyard.protocol.errors import RequestError
 from batchyard.settings import Settings
 from batchyard.store import deliveries, endpoints, jobs, tables
+from batchyard.store.sources import NewSource
 from support.receiver import Receiver
 from support.servers import free_port
 from support.yard import OWNER, SPEC
@@ -119,7 +120,7 @@ def test_each_way_of_ending_reaches_the_job_url_and_the_endpoints_that_asked(yar
         yard.answer(*yard.claim())
         expired, cancelled = yard.submit(1, webhook_url=url, window_seconds=-1), ended_job(yard, url)
         jobs.expire(yard.database)
-        failed = yard.submit([], SPEC, webhook_url=url, input_file_id="file-missing")
+        failed = yard.submit([], SPEC, webhook_url=url, sources=[NewSource(file_id="file-missing")])
         plan_next(yard.settings, yard.database)
         send_due(yard)
     events = [(call.path, unwrap(call, secrets[call.path])) for call in receiver.calls]
