@@ -1,6 +1,7 @@
 """A job's results: page by page while it runs, or whole as a download."""
 
-from itertools import islice
+from collections.abc import Iterator
+from itertools import chain, islice
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Query, Response
@@ -10,7 +11,8 @@ from pydantic import Field
 from ..exports.downloads import export_chunks
 from ..exports.memos import memo_chunks
 from ..exports.parts import part_ranges
-from ..exports.reading import Results
+from ..exports.reading import Entry, Results
+from ..formats.streams import BLOCK_BYTES
 from ..protocol.errors import RequestError
 from ..protocol.exports import ExportQuery
 from ..protocol.job_objects import PartRange, ResultPage
@@ -58,22 +60,33 @@ def list_results(
         ready = range(_seq_of(database, job, after) - 1 if after else job.last_seq, 0, -1)
     else:
         ready = range(_seq_of(database, job, after) + 1 if after else 1, job.last_seq + 1)
-    ids: list[str] = []
-    page = bytearray(b'{"object":"list","data":[')  # built in place, since it may be large
     wanted = Wanted(ready, limit + 1, None if status is None else status == "succeeded", index)
-    entries = results.by_seq(wanted, with_rows=include_input)
+    chunks = _page(results, results.by_seq(wanted, with_rows=include_input), limit, after, include_input)
+    if len(first := next(chunks)) < BLOCK_BYTES:
+        return Response(first, media_type="application/json")
+    return StreamingResponse(chain([first], chunks), media_type="application/json")
+
+
+def _page(
+    results: Results, entries: Iterator[Entry], limit: int, after: str | None, include_input: bool
+) -> Iterator[bytes]:
+    """In blocks, of which only the last is short, so that a large page is never held whole."""
+    ids: list[str] = []
+    block, size = bytearray(b'{"object":"list","data":['), 0
     for entry in islice(entries, limit):
-        line = line_of(job.id, entry.result, entry.row)
+        line = line_of(results.job.id, entry.result, entry.row)
         if include_input:
             line = b'%s,"input":%s}' % (line[:-1], dumps(results.parsed(entry).body))
-        page += b"," + line if ids else line
-        ids.append(result_id(job.id, entry.result.index))
-        if len(page) > PAGE_BYTES:
+        block += b"," + line if ids else line
+        ids.append(result_id(results.job.id, entry.result.index))
+        if len(block) >= BLOCK_BYTES:
+            yield bytes(block)
+            block.clear()
+        if (size := size + len(line)) > PAGE_BYTES:
             break
     has_more = next(entries, None) is not None
     rest = {"has_more": has_more, "first_id": ids[0] if ids else None, "last_id": ids[-1] if ids else after}
-    page += b"]," + dumps(rest)[1:]
-    return Response(memoryview(page), media_type="application/json")
+    yield b"%s],%s" % (block, dumps(rest)[1:])
 
 
 @router.get(
