@@ -7,6 +7,7 @@ import pytest
 from batchyard.engine.requests import Choice, Failed, Generated, Logprobs, Pooled
 from batchyard.protocol.bodies import BODY_TYPES, ENDPOINT_KINDS
 from batchyard.protocol.errors import RequestError
+from batchyard.rows.parsing import ParsedRow
 from batchyard.stages import best_of_n
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -98,9 +99,14 @@ def test_best_of_n_is_a_chat_completion_with_the_best_first(desks, desk, endpoin
     sampled = Generated(tuple(Choice(desk.ids(text), "length") for text in ("low", "", "high")))
     candidates = desk.translator.reply(desk.prepare(endpoint, **body, n=3), [sampled]).body
     judge = desks["reward"]
-    scoring = judge.prepare("/v1/rewards", **best_of_n.scoring_body(body, candidates))
-    scores = judge.translator.reply(scoring, [pooled(-1), pooled(0), pooled(2)]).body
-    best = ChatCompletion.model_validate(best_of_n.ranked(candidates, scores))
+    row, records = ParsedRow(0, 1, None, None, endpoint, body), [{"reply": candidates}]
+    [ask] = best_of_n.SCORE_CHOICES.ask(row, records)
+    scores = judge.translator.reply(
+        judge.prepare(ask.endpoint, **ask.body), [pooled(-1), pooled(0), pooled(2)]
+    )
+    records = best_of_n.SCORE_CHOICES.apply(row, records, [scores]).records
+    [ranked] = best_of_n.RANK_CHOICES.apply(row, records, []).records
+    best = ChatCompletion.model_validate(ranked["reply"])
     assert [(choice.index, choice.message.content, choice.score) for choice in best.choices] == [
         (0, "high", 2),
         (1, "", 0),
