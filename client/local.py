@@ -24,7 +24,9 @@ if TYPE_CHECKING:
     from ..settings import Settings
 
 # Of the model flags, only those about the machine apply to a job's other models too.
-_MACHINE_FLAGS = ("device", "dtype", "memory_fraction", "eager", "ignore_weights", "trust_remote_code")
+_MACHINE_FLAGS = (
+    "device", "dtype", "reproducible", "memory_fraction", "eager", "ignore_weights", "trust_remote_code",
+)  # fmt: skip
 
 
 @overload

@@ -16,7 +16,7 @@ from typing import Annotated, Any, Self, TypeVar, get_args, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FilePath, PositiveInt, ValidationError
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from ..engine.model_info import Backend, Dtype, EngineOptions, Kind
+from ..engine.model_info import Backend, Dtype, EngineOptions, Kind, Quantization
 from ..protocol.bodies import BODY_TYPES
 from ..protocol.exports import ExportQuery
 from ..protocol.jobs import JobFilter, JobRequest, RetryRequest
@@ -62,6 +62,12 @@ class ModelFlags(BaseModel):
     device: str | None = Field(None, description="cpu, cuda or cuda:N. Unset: a GPU if there is one.")
     dtype: Dtype | None = Field(
         None, description="Unset: the checkpoint's, or float32 on a CPU that lacks that type."
+    )
+    quantize: Quantization | None = Field(
+        None, description="Round the weights while loading: faster on a CPU, and the answers change."
+    )
+    reproducible: bool | None = Field(
+        None, description="Give the same bits whatever the batch. Unset: on for a packed model on an x86 CPU."
     )
     backend: Backend | None = Field(None, description="Unset: packed where the model allows it.")
     max_model_len: PositiveInt | None = Field(

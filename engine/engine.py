@@ -8,10 +8,10 @@ from dataclasses import replace
 import torch
 
 from .backends import build_stepper
-from .kernels import choose_kernels
+from .kernels import choose_kernels, reproducing_is_cheap
 from .kernels.interface import Kernels
 from .loading.devices import release_freed_memory
-from .loading.loader import Loaded, load
+from .loading.loader import Loaded, load, packed_only
 from .loading.tokenizer_files import saved_files
 from .model_info import EngineOptions, ModelError
 from .networks.steps import Obstacle
@@ -29,7 +29,12 @@ class Engine:
     """One model on one device. Use it from one thread."""
 
     def __init__(self, loaded: Loaded, options: EngineOptions, kernels: Kernels | None = None) -> None:
-        kernels = kernels or choose_kernels(loaded.model.device, getattr(torch, loaded.info.dtype))
+        device, info = loaded.model.device, loaded.info
+        if options.reproducible is None:
+            options = replace(options, reproducible=info.backend == "packed" and reproducing_is_cheap(device))
+        kernels = kernels or choose_kernels(
+            device, getattr(torch, info.dtype), bool(options.reproducible), info.quantize
+        )
         self.tokenizer = loaded.tokenizer
         # transformers passes token types only where the tokenizer makes them.
         typed = self.tokenizer is None or "token_type_ids" in self.tokenizer.model_input_names
@@ -48,7 +53,7 @@ class Engine:
         try:
             return cls(load(options), options, kernels)
         except Obstacle as obstacle:
-            if options.backend == "packed":
+            if options.backend == "packed" or packed_only(options):
                 raise ModelError(f"{options.model} cannot use the packed back end: {obstacle}") from obstacle
             log.warning("%s runs on the padded back end: %s", options.model, str(obstacle))
         gc.collect()  # the first attempt's weights

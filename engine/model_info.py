@@ -9,6 +9,7 @@ from typing import Any, Literal
 Kind = Literal["generation", "embedding", "reward"]
 Backend = Literal["packed", "padded"]
 Dtype = Literal["float32", "float16", "bfloat16"]
+Quantization = Literal["int8"]
 InputFormat = Literal["text", "flat", "structured"]  # bare; or as messages, whose content is a text or parts
 PAIR_ROLES = ("query", "document")  # of the messages that a reranker reads
 
@@ -26,6 +27,8 @@ class EngineOptions:
     revision: str | None = None
     device: str | None = None
     dtype: Dtype | None = None
+    quantize: Quantization | None = None
+    reproducible: bool | None = None  # results have the same bits whatever the batch
     backend: Backend | None = None
     max_model_len: int | None = None
     chat_template: str | None = None  # Jinja source, in place of the model's own
@@ -51,6 +54,7 @@ class ModelInfo:
     backend: Backend
     max_length: int  # that this engine holds: prompt and answer together, or each for an encoder-decoder
     vocab_size: int
+    quantize: Quantization | None = None
     template_hash: str | None = None  # None without a chat template
     encoder_decoder: bool = False
     stop_token_ids: list[int] = field(default_factory=list)

@@ -58,6 +58,7 @@ class Provenance(ApiObject):
     model: str
     revision: str
     dtype: str
+    quantize: str | None = Field(None, description="What the weights were rounded to while loading.")
     backend: str
     template_hash: str | None
     max_length: int

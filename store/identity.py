@@ -12,7 +12,10 @@ _READINGS = {
     *("sampling_defaults", "stop_texts", "normalized", "prompts", "default_prompt_name", "pool_prompt"),
     *("lower_case", "input_format", "template_variables", "keeps_template_end", "add_special_tokens"),
 }
-_FLAGS = {"set_length": "--max-model-len", "own_code": "--trust-remote-code"}
+_FLAGS = {
+    "set_length": "--max-model-len",
+    "own_code": "--trust-remote-code",
+}  # version 0.1 did not record them
 
 
 def is_first_release(recorded: Recorded) -> bool:

@@ -42,6 +42,7 @@ def run_name(order: Order, flags: EngineOptions) -> str:
         [getattr(flags, name) for name in _FIRST_FLAGS],
     ]
     facts += [flags.route] if flags.route else []
+    facts += [{"quantize": flags.quantize}] if flags.quantize else []
     facts += [order.memo.heading.model_dump()] if order.memo else []
     digest.update(json.dumps(facts, sort_keys=True).encode())
     return digest.hexdigest()[:24]

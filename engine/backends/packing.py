@@ -68,6 +68,10 @@ def _cut(spans: Integers, page_lists: list[Any], page_size: int, window: int, ti
         for pages, length in zip(page_lists, spans[:decoded, 3].tolist(), strict=False)
     ]
     prefixes = find_shared_prefixes(sharers, page_size, tiling.shared_tokens) if tiling.shared_tokens else []
+    prefixes = [
+        prefix._replace(length=prefix.length - prefix.length % tiling.key_block) for prefix in prefixes
+    ]
+    prefixes = [prefix for prefix in prefixes if prefix.length]
     wide, narrow, parts = decode_tiles(spans[:decoded], prefixes, window, tiling)
     if decoded < len(spans):
         wide = np.concatenate([wide, prompt_tiles(spans[decoded:], tiling)])

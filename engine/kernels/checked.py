@@ -10,7 +10,7 @@ from torch.utils import _pytree as trees
 
 from ..model_info import ModelError
 from . import twins
-from .interface import Choosing, Experts, Kernels, Mixture, Product
+from .interface import After, Choosing, Experts, Kernels, Mixture, Product
 
 log = logging.getLogger(__name__)
 
@@ -40,9 +40,9 @@ class Checked:
         for name in _STEPWISE:
             setattr(self, name, self._on_probation(name))
 
-    def linear(self, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Product:
+    def linear(self, weight: Tensor, bias: Tensor | None, after: After = None) -> Product:
         product: Product = self._packed(
-            "linear", (weight, bias, gelu), lambda: [(self._random(5, weight.shape[1]).to(weight.dtype),)]
+            "linear", (weight, bias, after), lambda: [(self._random(5, weight.shape[1]).to(weight.dtype),)]
         )
         return product
 

@@ -32,6 +32,11 @@ class Gate:
     shift: float = 0.0
 
 
+After = (
+    Gate | Literal["gelu"] | None
+)  # a gate's first half of the columns gates the second; the GELU is exact
+
+
 class Experts(NamedTuple):
     up: Tensor  # [experts, inner, width]; with a gate, its rows and then as many others
     down: Tensor  # [experts, width, inner]
@@ -93,6 +98,7 @@ class Tiling:
     tile_tokens: int  # query tokens in a wide tile
     parallel_tiles: int  # tiles that it takes to fill the device
     shared_tokens: int  # a common prefix this long is attended to once for all its rows; 0 never
+    key_block: int = 1  # and what is shared is a multiple of this many keys
 
 
 class StepTokens(NamedTuple):
@@ -129,8 +135,8 @@ class Choosing(NamedTuple):
 class Kernels(Protocol):
     def tiling(self, heads: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tiling: ...
 
-    def linear(self, weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Product:
-        """x -> x @ weight.T + bias, then an exact GELU if asked. It may keep the weights in another form."""
+    def linear(self, weight: Tensor, bias: Tensor | None, after: After = None) -> Product:
+        """x -> after(x @ weight.T + bias). It may keep the weights in another form."""
 
     def experts(self, weights: Experts) -> Mixture:
         """Each token's chosen experts' outputs, summed by their shares."""

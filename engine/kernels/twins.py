@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from .interface import (
     NO_STATE,
+    After,
     Attention,
     Choosing,
     Convolution,
@@ -66,10 +67,15 @@ def gate(gate_up: Tensor, how: Gate) -> Tensor:
     return (x * up).to(gate_up.dtype)
 
 
-def linear(weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Product:
-    if gelu:
-        return lambda x: functional.gelu(functional.linear(x, weight, bias))
-    return lambda x: functional.linear(x, weight, bias)
+def linear(weight: Tensor, bias: Tensor | None, after: After = None) -> Product:
+    return followed(lambda x: functional.linear(x, weight, bias), after)
+
+
+def followed(product: Product, after: After, gate: Callable[[Tensor, Gate], Tensor] = gate) -> Product:
+    """For a product that cannot apply its activation itself."""
+    if isinstance(after, Gate):
+        return lambda x: gate(product(x.reshape(-1, x.shape[-1])), after).view(*x.shape[:-1], -1)
+    return (lambda x: functional.gelu(product(x))) if after else product
 
 
 def experts(

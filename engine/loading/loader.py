@@ -59,6 +59,10 @@ def load(options: EngineOptions) -> Loaded:
 
 def describe(options: EngineOptions, device: torch.device) -> Described:
     """Downloads no weights."""
+    if options.quantize and device.type != "cpu":
+        raise ModelError(
+            f"--quantize {options.quantize} runs only on a CPU; leave it out, or give --device cpu"
+        )
     files = ModelFiles(options)
     kind = options.kind or checkpoint.kind_of(files)
     transformer = read_transformer(files, kind, options)
@@ -76,6 +80,7 @@ def describe(options: EngineOptions, device: torch.device) -> Described:
         kind=kind,
         revision=revision,
         dtype=options.dtype or default_dtype(stated_dtype(config), device),
+        quantize=options.quantize,
         backend=_choose_backend(config, kind, recipe, options),
         max_length=checkpoint.max_length(config, recipe.max_length, options),
         vocab_size=config.get_text_config().vocab_size,
@@ -89,6 +94,11 @@ def describe(options: EngineOptions, device: torch.device) -> Described:
     return Described(files, config, info, tokenizer, recipe)
 
 
+def packed_only(options: EngineOptions) -> str | None:
+    """A flag among the options that the padded back end cannot honour."""
+    return "--reproducible" if options.reproducible else "--quantize" if options.quantize else None
+
+
 def _choose_backend(config: Any, kind: Kind, recipe: Recipe, options: EngineOptions) -> Backend:
     remote = options.trust_remote_code and getattr(config, "auto_map", None)
     obstacle = "it brings its own code" if remote else packing_obstacle(config, kind == "generation")
@@ -96,5 +106,7 @@ def _choose_backend(config: Any, kind: Kind, recipe: Recipe, options: EngineOpti
     if obstacle and options.backend == "packed":
         raise ModelError(f"{options.model} cannot use the packed back end: {obstacle}")
     backend = options.backend or ("padded" if obstacle else "packed")
+    if backend == "padded" and (flag := packed_only(options)):
+        raise ModelError(f"{flag} needs the packed back end" + f", but {obstacle}" * bool(obstacle))
     log.info("%s runs on the %s back end%s", options.model, backend, f": {obstacle}" if obstacle else "")
     return backend

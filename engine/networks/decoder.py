@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Attention, Gate, Kernels, Norm
+from ..kernels.interface import Attention, Kernels, Norm
 from .linear import Linear
 from .steps import Step
 from .swaps import gate_of, rms_norm_of
@@ -22,8 +22,7 @@ class _Layer:
     out: Linear
     after_attention: Norm | None
     before_mlp: Norm
-    gate_up: Linear
-    gate: Gate
+    gated: Linear
     down: Linear
     after_mlp: Norm | None
 
@@ -64,7 +63,7 @@ class Decoder:
             if layer.after_attention:
                 x = kernels.normalize(x, layer.after_attention)
             x = kernels.normalize(x, layer.before_mlp, residual)
-            x = layer.down.forward(kernels.gate(layer.gate_up.forward(x), layer.gate))
+            x = layer.down.forward(layer.gated.forward(x))
             if layer.after_mlp:
                 x = kernels.normalize(x, layer.after_mlp)
             x = kernels.normalize(x, next_norm, residual)
@@ -89,8 +88,7 @@ class Decoder:
             before_mlp=_norm(
                 layer.pre_feedforward_layernorm if sandwiched else layer.post_attention_layernorm
             ),
-            gate_up=Linear(kernels, mlp.gate_proj, mlp.up_proj),
-            gate=gate,
+            gated=Linear(kernels, mlp.gate_proj, mlp.up_proj, after=gate),
             down=Linear(kernels, mlp.down_proj),
             after_mlp=_norm(layer.post_feedforward_layernorm) if sandwiched else None,
         )

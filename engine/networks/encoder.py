@@ -83,7 +83,7 @@ def _fuse(layer: Any, kernels: Kernels) -> _Layer:
         qkv=Linear(kernels, *qkv),
         out=Linear(kernels, out),
         after_attention=_norm(norm),
-        up=Linear(kernels, layer.intermediate.dense, gelu=True),
+        up=Linear(kernels, layer.intermediate.dense, after="gelu"),
         down=Linear(kernels, layer.output.dense),
         after_mlp=_norm(layer.output.LayerNorm),
     )

@@ -4,20 +4,20 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from ..kernels.interface import Kernels
+from ..kernels.interface import After, Kernels
 
 
 class Linear(nn.Module):
-    """The given layers side by side, optionally followed by an exact GELU."""
+    """The given layers side by side, optionally followed by an activation."""
 
-    def __init__(self, kernels: Kernels, *layers: nn.Linear | Conv1D, gelu: bool = False) -> None:
+    def __init__(self, kernels: Kernels, *layers: nn.Linear | Conv1D, after: After = None) -> None:
         super().__init__()
         weights = [
             layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data for layer in layers
         ]
         weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         bias = None if layers[0].bias is None else torch.cat([layer.bias.data for layer in layers])
-        self._product = kernels.linear(weight, bias, gelu)
+        self._product = kernels.linear(weight, bias, after)
 
     def forward(self, x: Tensor) -> Tensor:
         return self._product(x)

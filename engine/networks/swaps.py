@@ -115,12 +115,10 @@ class _Normalize(nn.Module):
 class _GatedMlp(nn.Module):
     def __init__(self, kernels: Kernels, gate_up: tuple[nn.Linear, ...], gate: Gate, down: nn.Linear) -> None:
         super().__init__()
-        self._gate_up, self._down = Linear(kernels, *gate_up), Linear(kernels, down)
-        self._gate, self._kernels = gate, kernels
+        self._gated, self._down = Linear(kernels, *gate_up, after=gate), Linear(kernels, down)
 
     def forward(self, x: Tensor) -> Tensor:
-        inner = self._kernels.gate(self._gate_up.forward(x.reshape(-1, x.shape[-1])), self._gate)
-        return self._down.forward(inner).view(*x.shape[:-1], -1)
+        return self._down.forward(self._gated.forward(x))
 
 
 class _Mixture(nn.Module):

@@ -5,14 +5,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from .. import twins
-from ..interface import Experts, Gate, Mixture, Product
+from ..interface import After, Experts, Gate, Mixture, Product
 from .compiler import kernel
 from .layers import gate, gate_arguments
 
 _COLUMNS = {"AVX2": 16, "AVX512": 32}  # two vectors
 
 
-def linear(weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Product:
+def linear(weight: Tensor, bias: Tensor | None, after: After = None) -> Product:
+    if isinstance(after, Gate):
+        return twins.followed(linear(weight, bias), after, gate)
+    gelu = after == "gelu"
     if columns := _own_columns(weight):
         return pack_own(weight, bias, gelu, columns)
     if torch.backends.mkldnn.is_available() and (
@@ -20,7 +23,7 @@ def linear(weight: Tensor, bias: Tensor | None, gelu: bool = False) -> Product:
         or (weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
     ):
         return pack_onednn(weight, bias, gelu)
-    return twins.linear(weight, bias, gelu)
+    return twins.linear(weight, bias, after)
 
 
 def experts(weights: Experts) -> Mixture:
