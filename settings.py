@@ -62,6 +62,7 @@ class Settings(BaseSettings):
     max_result_bytes: int = Field(256 * MIB, gt=0, le=512 * MIB)  # neither database takes a value of 1 GB
     max_json_depth: PositiveInt = 64
     max_n: PositiveInt = 256
+    max_records: PositiveInt = 16_384
     max_inline_rows: PositiveInt = 50_000
     max_request_bytes: PositiveInt = 64 * MIB
     max_queued_rows: PositiveInt = 50_000_000

@@ -16,7 +16,7 @@ def estimate_of(database: Database, job: Job) -> Estimate | None:
     # Each stage has workers of its own, so the slowest sets the pace.
     seconds = [times.seconds_for(factor) for times in job.output.times.values()] if job.output else []
     cut_off = sum(warning.count for warning in job.warnings if warning.code == "answer_cut")
-    if job.spec.schema is not None:  # there it is the row's error
+    if job.failed:  # under a schema, it is the row's error
         groups = reports.error_groups(database, job)
         cut_off += sum(group.count for group in groups if group.code == "answer_cut_short")
     return Estimate(

@@ -27,6 +27,7 @@ from ..store.jobs import NewJob
 from ..store.plans import Plan
 from ..store.rows import Waiting
 from .retries import changed
+from .staging import restaged
 from .urls import check_unreserved
 
 log = logging.getLogger(__name__)
@@ -84,9 +85,16 @@ class Intake:
     ) -> Job:
         """A new job of the rows that failed or never ran, with their indices and seeds."""
         changes = changes or RetryRequest()
-        asked = json.dumps(["retry", job_id, dict(changes)], sort_keys=True)
+        asked = json.dumps(
+            ["retry", job_id, changes.model_dump(exclude=None if changes.stages else {"stages"})],
+            sort_keys=True,
+        )
         digest = hashlib.sha256(asked.encode()).hexdigest() if key else None
-        spec, stages = changed(jobs.get(self.database, owner, job_id), changes, self.settings.max_n)
+        old = jobs.get(self.database, owner, job_id)
+        if old.spec.kind == "stages":
+            spec, stages = restaged(self.settings, self.database, old, changes)
+        else:
+            spec, stages = changed(old, changes, self.settings.max_n)
         for stage in stages:
             if stage.param in changes.params:
                 self._require(stage)
@@ -112,7 +120,9 @@ class Intake:
         self._tickets.close()
 
     def _plan(self, new: NewJob, given: Sequence[Waiting], cleanup: ExitStack) -> Plan:
-        ordering = cleanup.enter_context(closing(Ordering(self.settings, new.spec, Warnings(), Survey())))
+        ordering = cleanup.enter_context(
+            closing(Ordering(self.settings, new.spec, Warnings(), Survey(), stages=new.stages))
+        )
         for waiting in given:
             ordering.add(waiting)
         return ordering.plan(len(given))
@@ -133,7 +143,7 @@ class Intake:
     def _require(self, stage: Stage) -> int:
         """Return how many live workers the stage's model has."""
         model = models.require(self.database, stage.model or "")
-        if model.kind != stage.kind:
+        if stage.kind not in (None, model.kind):
             message = f"{model.name} is a model for {model.kind}, and this needs one for {stage.kind}"
             param = f"params.{stage.param}" if stage.param else "model"
             raise RequestError(message, code="wrong_model_kind", param=param)

@@ -16,6 +16,7 @@ from ..protocol.job_objects import (
     StageObject,
 )
 from ..protocol.states import UNPLANNED, Status
+from ..rows.spec import Stage
 from ..store import models, parts, reports, shards
 from ..store.database import Database
 from ..store.job_records import Job, Tally
@@ -77,6 +78,19 @@ def _usage(tally: Tally) -> JobUsage:
     )
 
 
+def _stage(job: Job, stage: Stage, tally: Tally) -> StageObject:
+    counts = {name: getattr(tally, name) for name in ("records_in", "records_out", "dropped")}
+    return StageObject(
+        op=stage.op,
+        model=stage.model or None,
+        completed=tally.completed,
+        failed=tally.failed,
+        usage=_usage(tally),
+        provenance=_provenance(job, stage.model),
+        **{"fields": stage.fields, **counts} if job.spec.kind == "stages" else {},
+    )
+
+
 def _describe(job: Job, progress: Progress, estimate: Estimate | None) -> JobObject:
     spec, terms, times = job.spec, job.terms, job.times
     named_models = {stage.param: stage.model for stage in job.stages if stage.param}
@@ -94,16 +108,7 @@ def _describe(job: Job, progress: Progress, estimate: Estimate | None) -> JobObj
         request_counts=RequestCounts(total=total, completed=job.completed, failed=job.failed),
         progress=progress,
         usage=_usage(Tally.of(job.tallies)),
-        stages=[
-            StageObject(
-                op=stage.op,
-                model=stage.model or None,
-                completed=tally.completed,
-                failed=tally.failed,
-                usage=_usage(tally),
-            )
-            for stage, tally in zip(job.stages, job.tallies, strict=True)
-        ],
+        stages=[_stage(job, *pair) for pair in zip(job.stages, job.tallies, strict=True)],
         errors=JobErrors(data=list(job.errors)) if job.errors else None,
         warnings=list(job.warnings),
         input_file_id=terms.input_file_id or "",

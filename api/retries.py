@@ -15,6 +15,8 @@ from ..store.job_records import Job
 
 def changed(job: Job, changes: RetryRequest, max_n: int) -> tuple[JobSpec, Sequence[Stage]]:
     spec, stages = job.spec, job.stages
+    if changes.stages is not None:
+        raise RequestError("the job had no `stages`, so its retry takes none", param="stages")
     if changes.template is not None or changes.input_column is not None:
         if spec.batch:
             name = "input_column" if changes.template is None else "template"

@@ -24,6 +24,7 @@ from ..rows.memos import Heading
 from ..rows.spec import ENDPOINTS, JobSpec, Stage, format_of
 from ..rows.templates import check_braces, check_template
 from ..rows.values import read_object
+from ..stages.flows import stages_of
 from ..stages.recipes import check_output, stages_for
 from ..stages.typed_answers import check_schema
 from ..store import files, jobs, models
@@ -32,6 +33,7 @@ from ..store.jobs import NewJob
 from ..store.sources import NewSource
 from .dependencies import Service
 from .intake import tier_of
+from .staging import check_inline, staged_spec
 from .urls import check_folder, sources_at
 
 ROWS_SEARCHED_FOR_MODEL = 1000
@@ -76,6 +78,7 @@ def submit(
         )
         uploads = [_input_file(service, owner, file_id) for file_id in file_ids]
         (spec, stages), rows = _job_spec(service, request), _inline_rows(service, request)
+        check_inline(service.settings, spec, stages, rows)
         sources = [_source(service, file, several=len(uploads) > 1) for file in uploads]
         urls = request.model_dump(include={"input_url", "output_url"})
         if request.input_url is not None:
@@ -154,7 +157,9 @@ def _batch_spec(service: Service, request: BatchRequest, file: files.File) -> Jo
 
 
 def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stage]]:
-    model = models.require(service.database, request.model)
+    if written := stages_of(request):
+        return staged_spec(service.settings, service.database, request, written), written
+    model = models.require(service.database, request.model or "")
     kind = request.kind or model.kind
     endpoint = _endpoint(kind, request.endpoint, has_chat_template=model.info.template_hash is not None)
     params = {name: value for name, value in request.params.items() if value is not None}

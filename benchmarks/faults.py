@@ -32,7 +32,7 @@ from fault_kinds import HANG_SECONDS, LEASE_SECONDS, SERVER_WEIGHTS, WEIGHTS, Fa
 from support.forking import ForkedStack
 from support.receiver import Receiver
 from support.servers import Postgres, Redis, wait_for
-from support.trials import Trial, cached_tokens, error_code, is_unread, succeeded
+from support.trials import Trial, cached_tokens, error_code, is_unread, succeeded, three_stages
 
 TIMING = {
     "lease_seconds": LEASE_SECONDS,
@@ -83,11 +83,13 @@ class Soak:
         self._best = Trial(
             self.stack, receiver, prompts[:100], model="writer", kind="best_of_n", params=sampled
         )
+        stages = three_stages("writer", "judge")
+        self._staged = Trial(self.stack, receiver, prompts[:100], stages=stages, params=PARAMS)
 
     def run(self, wanted: int, seed: int, pause_seconds: float) -> None:
         weights = WEIGHTS | (SERVER_WEIGHTS if self.fleet.postgres else {})
         draws = (Random(f"{seed} {number}") for number in itertools.count())
-        clients = [(self._plain, False), (self._plain, True), (self._best, False), (self._best, True)]
+        clients = list(itertools.product([self._plain, self._best, self._staged], [False, True]))
         with ThreadPoolExecutor(len(clients) + STRIKERS) as threads:
             work = [threads.submit(self._until_over, self._run_job, *client) for client in clients]
             for _ in range(STRIKERS):
@@ -166,7 +168,7 @@ class Soak:
             *["rows"] * len(good),
         )
         self._count(*(f"innocent rows failed as {error_code(each)}" for each in refused))
-        if len(set(map(cached_tokens, good))) > 1:
+        if job["kind"] != "stages" and len(set(map(cached_tokens, good))) > 1:
             self._count("jobs with stored answers of two workers or more")
         return sorted({*indices} - {line["index"] for line in good})
 

@@ -57,6 +57,13 @@ def _params(_: object, __: object, texts: Iterable[str]) -> dict[str, object]:
     return params
 
 
+def _aliases(_: object, __: object, texts: Iterable[str]) -> dict[str, str] | None:
+    parts = [text.partition("=") for text in texts]
+    if not all(name and model for name, _, model in parts):
+        raise click.BadParameter("write NAME=MODEL, such as chat=Qwen/Qwen3-0.6B.")
+    return {name: model for name, _, model in parts} or None
+
+
 def _column_names(_: object, __: object, text: str | None) -> list[str] | None:
     names = [name.strip() for name in text.split(",")] if text else []
     if "" in names:
@@ -81,6 +88,8 @@ _DETAILS: dict[str, dict[str, Any]] = {
         "help": "A request field for every row, as JSON or text.",
     },
     "output_column": {"metavar": "NAME"},
+    "stages": {"metavar": "FILE"},
+    "models": {"metavar": "NAME=MODEL", "multiple": True, "callback": _aliases},
     "template_file": {"metavar": "FILE"},
     "system_file": {"metavar": "FILE"},
     "schema": {"metavar": "FILE"},

@@ -6,6 +6,7 @@ import json
 import re
 from contextlib import closing
 from itertools import islice
+from typing import Any
 
 from ..client.destinations import Destination, Export, StandardOutput
 from ..client.job import Job
@@ -42,6 +43,7 @@ def finish(job: Job, destination: Destination | None) -> None:
         say(f"The parts are in {info.output_url}.")
     for note in job.notes():
         say(note)
+    print_stages(info, err)
     say(summary(info), "green" if succeeded(info) else "red")
     print_reasons(job)
     print_warnings(info)
@@ -77,6 +79,16 @@ def print_reasons(job: Job) -> None:
         say(f"- and {len(reasons[shown:]):,} more")
 
 
+def print_stages(job: JobObject, *console: Any) -> None:
+    if job.kind != "stages" or job.refused or job.dry_run:
+        return
+    lines = []
+    for number, stage in enumerate(job.stages, 1):
+        counts = (stage.records_in, stage.records_out, stage.dropped, stage.failed, stage.usage.total_tokens)
+        lines.append((f"{number} {stage.op}", stage.model, *(f"{count or 0:,}" for count in counts)))
+    print_table(["stage", "model", "in", "out", "dropped", "failed", "tokens"], lines, *console)
+
+
 def print_warnings(job: JobObject) -> None:
     for warning in job.warnings:
         warn(describe_warning(warning))
@@ -99,14 +111,14 @@ def preview(export: Export) -> None:
     rows = list(islice(reader, PREVIEW_ROWS))
     filled = [name for name in reader.fieldnames or () if any(row[name] for row in rows)]
     hidden = {"index", "finish_reason", "logprobs", "output.logprobs"} | (
-        {"choice"} if all(row["choice"] == "0" for row in rows) else set()
+        {"choice"} if all(row.get("choice") == "0" for row in rows) else set()
     )
     names = [name for name in filled if name not in hidden][-PREVIEW_COLUMNS:]  # the answer comes last
     print_table(names, ([_shorten(name, row[name]) for name in names] for row in rows), err)
 
 
 def _shorten(column: str, text: str) -> str:
-    if column in ("embedding", "score"):
+    if column in ("embedding", "score") or re.fullmatch(r"\[?-?\d+\.\d{6}[-\d.,e\]]*", text):
         numbers = re.sub(r"(\.\d{3})\d+", r"\1", text).split(",")
         return ",".join(numbers[:3]) + ", ...]" * (len(numbers) > 3)
     return text[:PREVIEW_CELL_CHARACTERS] + "..." * (len(text) > PREVIEW_CELL_CHARACTERS)
@@ -130,5 +142,6 @@ def show(found: Job) -> None:
         "retry of": job.retry_of,
     }
     print_table(["job", job.id], [fact for fact in facts.items() if fact[1]])
+    print_stages(job)
     print_reasons(found)
     print_warnings(job)

@@ -10,15 +10,17 @@ from ..formats.reading import OpenFile, open_file
 from ..protocol.bodies import BODY_TYPES, check_params
 from ..protocol.errors import RequestError
 from ..protocol.exports import OutputOptions
-from ..protocol.jobs import FILE_OPTIONS
+from ..protocol.jobs import FILE_OPTIONS, JobRequest
 from ..protocol.strict_json import load_own
 from ..protocol.warnings import Warnings
 from ..rows.ids import IdCheck
 from ..rows.lines import Row
 from ..rows.parsing import parse_row
-from ..rows.spec import ENDPOINTS, FileOptions, JobSpec, format_of
+from ..rows.spec import ENDPOINTS, FileOptions, JobSpec, Stage, format_of
 from ..rows.templates import check_braces, check_template, list_columns
 from ..settings import Settings
+from ..stages.flows import Flow, checked_flow, stages_of
+from ..stages.inputs import InputCheck
 from ..stages.recipes import check_output
 from ..stages.typed_answers import check_schema
 from .environment import read_settings
@@ -73,10 +75,23 @@ def _file_options(file: InputFile, given: Mapping[str, Any]) -> FileOptions:
     )
 
 
+def written_stages(request: Mapping[str, Any]) -> list[Stage] | None:
+    """Those that the user wrote, or that `chunk` is short for."""
+    fields = {
+        name: request[name]
+        for name in ("model", "stages", "chunk", "overlap", "pool", "params")
+        if name in request
+    }
+    return stages_of(JobRequest.model_validate({"input_file_id": "", **fields}))
+
+
 def check_fields(request: Mapping[str, Any], settings: Settings) -> None:
     """Refuses what the API would too, but only once the model has loaded."""
-    _check_params(request, settings)
     try:
+        if stages := written_stages(request):
+            checked_flow(stages, {}, settings).check_output(OutputOptions.model_validate(request))
+        else:
+            _check_params(request, settings)
         if "template" in request:
             check_template(request["template"])
         check_braces(request.get("system_template", ""), "system_template")
@@ -105,12 +120,10 @@ def _check_columns(
 ) -> None:
     warnings = Warnings()
     opened, rows = first_rows(file, SAMPLE_ROWS, request, settings, warnings)
-    columns = {name: request[name] for name in request.keys() & _NAMING_COLUMNS}
-    specs = [
-        opened.described_in(JobSpec(kind, request["model"], endpoint, **columns))
-        for kind in ([request["kind"]] if "kind" in request else ENDPOINTS)
-        for endpoint in ([request["endpoint"]] if "endpoint" in request else ENDPOINTS[kind][:1])
-    ]
+    if "stages" in request:
+        specs = [_check_stage_columns(opened, rows, request, settings, file.place)]
+    else:
+        specs = _possible_specs(opened, request)
     errors = (parse_row(row, spec, settings).error for spec in specs for row in rows)
     first = next(errors)
     if first and all(error and error.code == "missing_column" for error in (first, *errors)):
@@ -121,6 +134,38 @@ def _check_columns(
         names = dict.fromkeys(name for line in own for name in load_own(line))
         if missing := [name for name in keep if name not in names]:
             raise OptionError(f"`keep` names {missing[0]!r}, but {file.place} has {list_columns(names)}.")
+
+
+def _possible_specs(opened: OpenFile, request: Mapping[str, Any]) -> list[JobSpec]:
+    request = {**request, "kind": "embedding"} if "chunk" in request else request
+    columns = {name: request[name] for name in request.keys() & _NAMING_COLUMNS}
+    return [
+        opened.described_in(JobSpec(kind, request["model"], endpoint, **columns))
+        for kind in ([request["kind"]] if "kind" in request else ENDPOINTS)
+        for endpoint in ([request["endpoint"]] if "endpoint" in request else ENDPOINTS[kind][:1])
+    ]
+
+
+def _check_stage_columns(
+    opened: OpenFile, rows: Sequence[Row], request: Mapping[str, Any], settings: Settings, place: str
+) -> JobSpec:
+    try:
+        flow = Flow("stages", written_stages(request) or (), {})
+    except RequestError as refusal:
+        raise OptionError(refusal.message) from None
+    spec, check = (
+        opened.described_in(JobSpec("stages", "", flow.endpoint, reads=flow.reads)),
+        InputCheck(flow),
+    )
+    for row in (
+        rows if len(rows) < SAMPLE_ROWS or opened.file_format != "jsonl" else ()
+    ):  # or a later line may do
+        check.add(parse_row(row, spec, settings).cells)
+    try:
+        check.finish()
+    except RequestError as refusal:
+        raise InputError(f"{place}: {refusal.message}") from None
+    return spec
 
 
 def first_rows(

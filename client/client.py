@@ -46,7 +46,9 @@ class Client:
         """Closes its connections. Its jobs go on."""
         self._connection.close()
 
-    def submit(self, data: object = None, *, model: Model, progress: bool = True, **options: Any) -> Job:
+    def submit(
+        self, data: object = None, *, model: Model | None = None, progress: bool = True, **options: Any
+    ) -> Job:
         """Uploads the rows and starts a job on them.
 
         `model` is the name of a served model. `data` and the options are those of `batchyard.run`, less the
@@ -57,15 +59,19 @@ class Client:
 
     @overload
     def run(
-        self, data: Paths | None = None, *, model: Model, progress: bool = True, **options: Any
+        self, data: Paths | None = None, *, model: Model | None = None, progress: bool = True, **options: Any
     ) -> Any: ...
     @overload
     def run(
-        self, data: Items, *, model: Model, progress: bool = True, **options: Any
+        self, data: Items, *, model: Model | None = None, progress: bool = True, **options: Any
     ) -> list[dict[str, Any]]: ...
     @overload
-    def run(self, data: Table, *, model: Model, progress: bool = True, **options: Any) -> Table: ...
-    def run(self, data: object = None, *, model: Model, progress: bool = True, **options: Any) -> Any:
+    def run(
+        self, data: Table, *, model: Model | None = None, progress: bool = True, **options: Any
+    ) -> Table: ...
+    def run(
+        self, data: object = None, *, model: Model | None = None, progress: bool = True, **options: Any
+    ) -> Any:
         """`submit`, and then what `batchyard.run` returns. Interrupting it cancels the job."""
         job = self._submit(data, options | {"model": model}, progress)
         try:

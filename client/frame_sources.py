@@ -42,6 +42,8 @@ class FrameSource(Source):
             raise OptionError(f"`keep` names {missing[0]!r}, but the rows have {list_columns(own)}.")
         kept = [name for name in own if (name in options["keep"] if "keep" in options else name not in stale)]
         firm = _FIXED - fields | {options.get("output_column")}
+        if options.keys() & {"stages", "chunk"}:  # later stages know them by these names
+            firm = set(ours)
         header = side_by_side(kept, [(name, name not in firm) for name in added.column_names], numbered=True)
         theirs, names = dict(zip(kept, header, strict=False)), header[len(kept) :]
         whole = places == list(range(len(self.frame.rows)))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, overload
 from ..engine.model_info import EngineOptions
 from ..protocol.errors import RequestError
 from ..protocol.exports import OutputOptions
+from ..protocol.stages import stage_name
 from ..protocol.states import Status
 from .client import Client
 from .environment import read_settings
@@ -30,19 +31,24 @@ _MACHINE_FLAGS = (
 
 
 @overload
-def run(data: Paths | None = None, *, model: Model, progress: bool = True, **options: Any) -> Any: ...
+def run(
+    data: Paths | None = None, *, model: Model | None = None, progress: bool = True, **options: Any
+) -> Any: ...
 @overload
-def run(data: Items, *, model: Model, progress: bool = True, **options: Any) -> list[dict[str, Any]]: ...
+def run(
+    data: Items, *, model: Model | None = None, progress: bool = True, **options: Any
+) -> list[dict[str, Any]]: ...
 @overload
-def run(data: Table, *, model: Model, progress: bool = True, **options: Any) -> Table: ...
-def run(data: object = None, *, model: Model, progress: bool = True, **options: Any) -> Any:
+def run(data: Table, *, model: Model | None = None, progress: bool = True, **options: Any) -> Table: ...
+def run(data: object = None, *, model: Model | None = None, progress: bool = True, **options: Any) -> Any:
     """Runs one job on this machine, and returns the rows with their results beside them.
 
     `data` is a pandas or polars frame, an Arrow table, a `datasets.Dataset`, or a list of dicts or texts, and
     the result is the same kind of thing: one row for each row, in its order and with its index. For paths it
     is an Arrow table, or the path of `output` if there is one.
 
-    `model` is a hub name or a folder. The other keywords are the job's options (`template`, `system`), the
+    `model` is a hub name or a folder, and `stages` in its place runs several in turn. The other
+    keywords are the job's options (`template`, `system`), the
     model's flags (`dtype`, `device`) and the request's fields (`max_tokens`, `temperature`).
 
     Failed rows have `error` set, and give one `FailedRowsWarning`. After an interruption or a crash, the same
@@ -143,21 +149,28 @@ def _private(settings: "Settings", folder: Path, flags: EngineOptions) -> "Setti
 def _models(request: dict[str, Any], flags: EngineOptions) -> dict[str, EngineOptions]:
     """Those that the job's stages need, by their names."""
     from ..stages.recipes import stages_for
+    from .checks import written_stages
 
-    model = request["model"]
-    if "kind" not in request:
-        return {model: with_model(flags, model)}
+    model = request.get("model", "")
     try:
-        stages = stages_for(request["kind"], model, request.get("params", {}))
+        if not (stages := written_stages(request)):
+            if "kind" not in request:
+                return {model: with_model(flags, model)}
+            stages = stages_for(request["kind"], model, request.get("params", {}))
     except RequestError as refusal:
         raise OptionError(refusal.message) from None
+    if not (model := next((stage.model for stage in stages if stage.model), None)):
+        raise OptionError("No stage has a `model`, so there is nothing for `run` to load.")
+    kinds = {stage.model: stage.kind for stage in reversed(stages) if stage.kind}
     machine = EngineOptions("", **{name: getattr(flags, name) for name in _MACHINE_FLAGS})
     models: dict[str, EngineOptions] = {}
-    for stage in stages:
+    for place, stage in enumerate(stages):
         if stage.model:
             options = replace(
-                with_model(flags if stage.model == model else machine, stage.model), kind=stage.kind
+                with_model(flags if stage.model == model else machine, stage.model),
+                kind=stage.kind or kinds.get(stage.model),
             )
             if models.setdefault(stage.model, options) != options:
-                raise OptionError(f"{stage.param} needs a model of its own, for {stage.kind}.")
+                name = stage.param or stage_name(place, stage.op)
+                raise OptionError(f"{name} needs a model of its own, for {stage.kind}.")
     return models

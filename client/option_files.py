@@ -25,7 +25,35 @@ def with_contents(given: Mapping[str, Any]) -> dict[str, Any]:
             read[field] = _text(name, given[name]).removesuffix("\n")  # which an editor adds by itself
     if "schema" in given:
         read["schema"] = _schema(given["schema"])
+    if "stages" in given:
+        read["stages"] = _stages(given["stages"], given.get("models") or {})
+    elif given.get("models"):
+        raise OptionError("`models` says what the names in `stages` stand for, so it needs `stages`.")
     return {**given, **read}
+
+
+def _stages(given: object, models: object) -> object:
+    """A stage's `schema` may be a class or a file too, which lies beside the stages' own."""
+    folder = Path()
+    if isinstance(given, str | os.PathLike):
+        from .stage_files import parse_stages
+
+        folder, given = Path(given).expanduser().parent, parse_stages(_text("stages", given), given)
+    if not isinstance(given, list | tuple) or not all(isinstance(stage, Mapping) for stage in given):
+        return given  # which is refused next
+    if not isinstance(models, Mapping):
+        raise OptionError("`models` must be a dict from names to models.")
+    stages, unused = [dict(stage) for stage in given], set(models)
+    for stage in stages:
+        if isinstance(name := stage.get("model"), str) and name in models:
+            stage["model"] = models[name]
+            unused.discard(name)
+        if (schema := stage.get("schema")) is not None:
+            is_file = isinstance(schema, str | os.PathLike)
+            stage["schema"] = _schema(folder / Path(schema).expanduser() if is_file else schema)
+    if unused:
+        raise OptionError(f"`models` has {min(unused)!r}, but no stage has that as its `model`.")
+    return stages
 
 
 def _text(name: str, path: object) -> str:

@@ -39,6 +39,9 @@ class ClientOptions(BaseModel):
     )
     template_file: PathText | None = Field(None, description="A file that holds the `template`.")
     system_file: PathText | None = Field(None, description="A file that holds the `system_template`.")
+    models: dict[str, PathText] | None = Field(
+        None, description="The model that a name in `stages` stands for. Repeatable."
+    )
     update: bool = Field(
         False, description="Run only the rows that are new, changed or failed since the output was written."
     )

@@ -92,6 +92,8 @@ def describe(job: JobObject) -> str:
     ]
     if counts.failed:
         parts.append(f"{counts.failed:,} failed")
+    if job.kind == "stages" and not job.status.ended:
+        parts.append(" > ".join(f"{stage.op} {stage.completed:,}" for stage in job.stages))
     if progress.rows_per_second:
         parts.append(f"{progress.rows_per_second:,.1f} rows/s")
     if progress.seconds_left:

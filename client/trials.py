@@ -9,6 +9,7 @@ from ..protocol.job_objects import Estimate, JobObject
 from .errors import OptionError
 
 SHOWN_ROWS = 5
+SHOWN_RECORDS = 8
 SHOWN_CHARACTERS = 400
 _KEY = "batchyard.estimate"
 _INPUT_FIELDS = ("instructions", "messages", "prompt", "query", "input", "responses", "documents")
@@ -57,9 +58,12 @@ def shown_rows(results: Sequence[Mapping[str, Any]]) -> Iterator[str]:
     for result in sorted(results, key=lambda result: result["index"]):
         request, reply = result["input"], result["response"]["body"]
         asked = " | ".join(_text(request[name]) for name in _INPUT_FIELDS if name in request)
+        asked = asked or _cells(request.get("columns", {}))
         yield f"Row {result['index']:,}: {_shortened(asked)}"
         if "error" in reply:
             yield f"-> failed: {_shortened(reply['error']['message'])}"
+        elif "stages" in reply:
+            yield from _stages(reply["stages"])
         else:
             yield from (f"-> {_answer(answer)}" for answer in answers_in(reply)[:SHOWN_ROWS])
 
@@ -67,7 +71,7 @@ def shown_rows(results: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 def conclusions(job: JobObject) -> Iterator[str]:
     if (estimate := job.estimate) is None:
         return
-    generates = ENDPOINT_KINDS[job.endpoint] == "generation"
+    generates = ENDPOINT_KINDS[job.endpoint] == "generation" or job.usage.output_tokens > 0
     shares = [f"{_percent(estimate.cut_off)} cut off"] * generates + [f"{_percent(estimate.failed)} failed"]
     rows = f"{job.request_counts.total:,}"
     yield f"Trial of {f'the first {rows}' if job.limit else f'{rows} random'} rows: {', '.join(shares)}."
@@ -78,6 +82,31 @@ def conclusions(job: JobObject) -> Iterator[str]:
     yield f"Estimate for all {estimate.rows:,} rows: about {tokens}{time}."
     if generates and "seed" not in job.params:
         yield f"With seed={job.seed} among its params, the whole job draws these same answers."
+
+
+def _stages(stages: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """Of each record, the columns that its stage added, or all if it added none."""
+    known: set[str] = set()
+    for number, stage in enumerate(stages, 1):
+        records = stage["records"]
+        yield f"Stage {number} ({stage['op']}): {len(records):,} record{'s' * (len(records) != 1)}"
+        for record in filter(None, records[:SHOWN_RECORDS]):
+            yield f"-> {_cells({name: cell for name, cell in record.items() if name not in known} or record)}"
+        if records[SHOWN_RECORDS:]:
+            yield f"-> and {len(records[SHOWN_RECORDS:]):,} more"
+        known.update(name for record in records for name in record)
+
+
+def _cells(cells: Mapping[str, Any]) -> str:
+    def shown(cell: Any) -> str:
+        match cell:
+            case float():
+                return f"{cell:.4g}"
+            case [float(), *others] if all(isinstance(other, float) for other in others):
+                return _answer({"embedding": cell})
+        return _shortened(_text(cell))
+
+    return " | ".join(f"{name}: {shown(cell)}" for name, cell in cells.items())
 
 
 def _text(value: object) -> str:

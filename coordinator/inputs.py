@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 
 from ..formats.errors import FileError
 from ..formats.reading import OpenFile, open_file
@@ -108,7 +109,12 @@ class Input:
 
 def _same_stages(old: Job, new: Job) -> int:
     """How many stages would do in `new` what they did in `old`, so that their work can be kept."""
-    if (old.spec, old.seed) != (new.spec, new.seed):
+    spec = old.spec
+    if spec.kind == "stages":  # these only repeat what its stages say
+        spec = replace(
+            spec, **{name: getattr(new.spec, name) for name in ("model", "endpoint", "params", "reads")}
+        )
+    if (spec, old.seed) != (new.spec, new.seed):
         return 0
     for place, (before, now) in enumerate(zip(old.stages, new.stages, strict=False)):
         if before != now or (now.model and old.provenance[now.model] != new.provenance[now.model]):

@@ -27,7 +27,7 @@ from .columns import check_together
 from .first_pass import first_pass
 from .inputs import Input
 from .leases import renewing
-from .passes import Checking, InputRefused, Ordering
+from .passes import Checking, InputRefused, Ordering, input_check
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +134,17 @@ def _read(
 
     spec, survey = claim.source.spec_of(claim.job.spec), plans.survey_of(database, claim)
     ordering = cleanup.enter_context(
-        closing(Ordering(settings, spec, warnings, survey, claim.source.queued_until))
+        closing(
+            Ordering(
+                settings,
+                spec,
+                warnings,
+                survey,
+                claim.source.queued_until,
+                claim.job.stages,
+                input_check(claim),
+            )
+        )
     )
     for page, last in _pages(source.rows(), ordering.add):
         claim = _store(settings, database, claim, page, ordering)
@@ -143,6 +153,7 @@ def _read(
         if _stops(claim):
             return Plan(survey=survey, warnings=warnings)
         if _is_wanted(database, claim, ordering):
+            ordering.check_columns()
             cuts = shards.cut(ordering.order.pieces(), settings.shard_rows)
             with database.write() as connection:
                 claim = plans.queue(connection, claim, cuts, page[-1].row.index + 1, survey)

@@ -16,6 +16,7 @@ from .conversations import conversation_lines, table_of_conversations
 from .flat import table_of_answers, table_of_objects
 from .lines import result_lines
 from .reading import Results
+from .records import table_of_records
 
 
 def export_chunks(
@@ -44,6 +45,8 @@ def table_of(results: Results, query: ExportQuery) -> Table:
         return table_of_objects(_view(results, "pairs"), columns.views["pairs"])
     if options.shape == "messages":
         return table_of_conversations(results, columns, options)
+    if results.job.spec.kind == "stages":
+        return table_of_records(results, columns, options)
     return table_of_answers(((entry.result, entry.row) for entry in results.in_order()), columns, options)
 
 
@@ -56,6 +59,8 @@ def _options(results: Results, query: ExportQuery) -> OutputOptions:
     given = query.model_dump(include={*OutputOptions.model_fields}, exclude_none=True)
     options = OutputOptions(**{name: getattr(spec, name) for name in OutputOptions.model_fields} | given)
     check_output(spec.kind, options)
+    if spec.kind == "stages":
+        results.flow().check_output(options)
     return options
 
 

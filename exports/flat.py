@@ -19,7 +19,7 @@ from .columns import JobColumns
 
 BATCH_LINES = 256
 BATCH_BYTES = 2 << 20
-_PACKING = 8  # about how many times larger a reply is than what is stored of it
+PACKING = 8  # about how many times larger a reply is than what is stored of it
 
 
 def table_of_answers(
@@ -43,7 +43,7 @@ def table_of_answers(
             if result.cause is not None:
                 yield [*cells, *[None] * (not by_row), reply["error"]["message"], *blank], len(own)
                 continue
-            answers, size = answers_in(reply), _PACKING * len(result.body) + len(result.vectors or b"")
+            answers, size = answers_in(reply), PACKING * len(result.body) + len(result.vectors or b"")
             if by_row:
                 yield [*cells, None, *outputs.of_row(answers)], len(own) + size
                 continue

@@ -12,6 +12,7 @@ from ..protocol.states import Status
 from ..rows.lines import Row
 from ..rows.parsing import ParsedRow, parse_row
 from ..rows.results import NOT_RUN, RowResult, not_run
+from ..stages.flows import Flow
 from ..store import outputs
 from ..store.database import Database
 from ..store.job_records import Job
@@ -59,6 +60,11 @@ class Results:
     def by_seq(self, wanted: Wanted, *, with_rows: bool = False) -> Iterator[Entry]:
         found = outputs.by_seq(self.database, self.job, wanted, with_rows)
         return (self._entry(self.job, stored) for stored in found)
+
+    def flow(self, job: Job | None = None) -> Flow:
+        """The job's, or one of its retries'."""
+        job = job or self.job
+        return Flow.of(job.spec.kind, job.stages, job.provenance)
 
     def parsed(self, entry: Entry) -> ParsedRow:
         return self._parsed(entry.job, entry)

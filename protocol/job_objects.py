@@ -35,14 +35,6 @@ class JobUsage(ApiObject):
     total_tokens: int
 
 
-class StageObject(ApiObject):
-    op: str
-    model: str | None
-    completed: int = Field(description="Rows that have passed this stage.")
-    failed: int
-    usage: JobUsage
-
-
 class JobErrors(ApiObject):
     object: Literal["list"] = "list"
     data: list[LineError]
@@ -63,6 +55,19 @@ class Provenance(ApiObject):
     template_hash: str | None
     max_length: int
     defaults: dict[str, float] = Field(description="The model's own values for sampling fields left unset.")
+
+
+class StageObject(ApiObject):
+    op: str
+    model: str | None
+    fields: dict[str, Any] = Field({}, description="The stage as it runs, if the job has `stages`.")
+    completed: int = Field(description="Rows that have passed this stage.")
+    failed: int = Field(description="Rows that failed here.")
+    records_in: int | None = Field(None, description="Of those rows. Null unless the job has `stages`.")
+    records_out: int | None = None
+    dropped: int | None = Field(None, description="Records that `keep`, `best` or `vote` left out.")
+    usage: JobUsage
+    provenance: Provenance | None = None
 
 
 class Estimate(ApiObject):

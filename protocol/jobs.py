@@ -1,22 +1,18 @@
 """The requests of /v1/jobs and /v1/batches. A job and a batch are one thing, made in two ways."""
 
-import json
 import re
 from typing import Annotated, Any, Literal, Self
-from warnings import filterwarnings
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from .bodies import Endpoint, full_path
-from .bodies.fields import Fields
+from .bodies.fields import Fields, Name, Params
 from .exports import OutputOptions
 from .files import MAX_LIFETIME_SECONDS, ExpiresAfter
+from .stages import Overlap, Stages, Tokens
 from .states import Status
 
-# pydantic keeps a deprecated method of that name, which nothing here calls.
-filterwarnings("ignore", 'Field name "schema" in "Job(Request|Object)" shadows', UserWarning)
-
-JobKind = Literal["generation", "embedding", "reward", "best_of_n"]
+JobKind = Literal["generation", "embedding", "reward", "best_of_n", "stages"]
 
 FILE_OPTIONS = ("column_names", "skip_lines", "sheet")
 MAX_FILES = 10_000
@@ -40,25 +36,14 @@ def _check_window(window: str) -> str:
     return window
 
 
-def _check_text(params: dict[str, Any]) -> dict[str, Any]:
-    """They are shown with the job, and pydantic cannot write a key that is not valid Unicode."""
-    try:
-        json.dumps(params, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise ValueError("half of a surrogate pair is not text") from None
-    return params
-
-
 def _check_distinct(names: list[str]) -> list[str]:
     if len(set(names)) < len(names):
         raise ValueError("each column needs a name of its own")
     return names
 
 
-Name = Annotated[str, Field(min_length=1, max_length=256)]
 ColumnNames = Annotated[list[Name], Field(min_length=1, max_length=2000), AfterValidator(_check_distinct)]
 TrialRows = Annotated[int, Field(ge=1, le=MAX_TRIAL_ROWS)]
-Params = Annotated[dict[str, Any], AfterValidator(_check_text)]
 Window = Annotated[str, AfterValidator(_check_window), Field(json_schema_extra={"pattern": _WINDOW})]
 AnyPath = Annotated[Endpoint, BeforeValidator(lambda url: full_path(url) if isinstance(url, str) else url)]
 Title = Annotated[str, Field(min_length=1, max_length=512)]
@@ -85,9 +70,23 @@ class BatchRequest(Submission):
     endpoint: AnyPath
 
 
+_INPUT = ("input_column", "template")
+_OF_A_STAGE = ("template", "system", "system_template", "schema")
+# Any other option describes one request, which a job of stages does not have.
+_WITH_STAGES = frozenset(
+    {"stages", "params", "name", "id_column", "memo_file_id", "limit", "sample", "dry_run", "output_url"}
+    | {"inputs", "input_file_id", "input_file_ids", "input_url", *FILE_OPTIONS}
+    | {*Submission.model_fields, *OutputOptions.model_fields}
+)
+
+
 class JobRequest(OutputOptions, Submission):
     kind: JobKind | None = Field(None, description="Unset: the model's kind.")
-    model: str = Field(description="The model that answers the rows.")
+    model: str | None = Field(None, description="The model that answers the rows.")
+    stages: Stages | None = Field(None, description="In place of `model`: what each row goes through.")
+    chunk: Tokens | None = Field(None, description="Embed each text in chunks of at most so many tokens.")
+    overlap: Overlap | None = Field(None, description="The tokens that a chunk shares with the one before.")
+    pool: bool | None = Field(None, description="Give one vector for each text: the mean of its chunks'.")
     name: Title | None = Field(None, description="The job's title, which is kept as `metadata.name`.")
     inputs: list[Any] | None = Field(None, min_length=1, description="Envelopes or bare data set rows.")
     input_file_id: str | None = None
@@ -137,6 +136,28 @@ class JobRequest(OutputOptions, Submission):
         return fields
 
     @model_validator(mode="after")
+    def _says_what_runs(self) -> Self:
+        if (self.model is None) == (self.stages is None):
+            raise ValueError("give either `model` or `stages`")
+        if self.chunk is None and (self.overlap is not None or self.pool):
+            raise ValueError("`overlap` and `pool` need `chunk`")
+        if self.chunk is not None and (self.overlap or 0) >= self.chunk:
+            raise ValueError("`overlap` must be less than `chunk`")
+        if not (self.stages or self.chunk):
+            if self.kind == "stages":
+                raise ValueError("a job of the kind stages needs `stages`")
+            return self
+        own = "stages" if self.stages else "chunk"
+        taken = _WITH_STAGES | ({"model", "chunk", "overlap", "pool", *_INPUT} if not self.stages else set())
+        for name, value in self:
+            fits = name == "kind" and value in ("stages", "stages" if self.stages else "embedding")
+            if name not in taken and not fits and value != type(self).model_fields[name].default:
+                raise ValueError(
+                    f"`{name}` does not go with `{own}`" + ": give it to a stage" * (name in _OF_A_STAGE)
+                )
+        return self
+
+    @model_validator(mode="after")
     def _one_of_each(self) -> Self:
         if [self.inputs, self.input_file_id, self.input_file_ids, self.input_url].count(None) != 3:
             raise ValueError(
@@ -165,6 +186,7 @@ class RetryRequest(Fields):
     params: Params = Field(default={}, description="Over the job's own. A null unsets one.")
     input_column: str | None = Field(default=None, description="In place of the job's column or template.")
     template: str | None = Field(default=None, description="In place of the job's template or column.")
+    stages: Stages | None = Field(default=None, description="In place of the job's, with the same columns.")
 
     @model_validator(mode="after")
     def _one_input(self) -> Self:

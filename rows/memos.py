@@ -43,8 +43,11 @@ class Heading(BaseModel):
         own = {name: value for name, value in asdict(spec).items() if value != unset[name]}
         named = {stage.param or "model": stage.model for stage in stages if stage.model}
         options = own.pop("params", {}) | {name: own[name] for name in own.keys() - _INCIDENTAL} | named
+        if spec.kind == "stages":  # each model is among its stage's fields
+            options |= {"stages": [*map(asdict, stages)], "model": spec.model}
         options.pop("seed", None)
-        facts = {"options": options, "models": {name: models[name].identity for name in named.values()}}
+        used = (stage.model for stage in stages if stage.model)
+        facts = {"options": options, "models": {name: models[name].identity for name in used}}
         return cls(seed=seed, **json.loads(json.dumps(facts, sort_keys=True)))
 
     def line(self) -> bytes:

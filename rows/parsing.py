@@ -1,7 +1,8 @@
 """Turns one stored row into the request that it stands for, or into that row's error."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..protocol import strict_json
@@ -16,7 +17,7 @@ from .layouts.own_results import unwrapped
 from .layouts.turns import as_messages, ends_with_answer
 from .lines import Row
 from .spec import ENDPOINTS, WITH_HEADER, JobSpec
-from .templates import columns_in, render
+from .templates import columns_in, reach, render
 from .values import MeantValues, check_finite, read_object
 
 ENVELOPE_KEYS = frozenset({"custom_id", "method", "url", "body"})
@@ -35,6 +36,7 @@ class ParsedRow:
     error: RequestError | None = None
     remarks: Sequence[Remark] = ()  # the planner counts them, so a worker does not
     id: str | None = None  # in the job's `id_column`
+    cells: Mapping[str, Any] | None = None  # what its stages start from, in a job of stages
 
 
 def parse_row(row: Row, spec: JobSpec, limits: Limits) -> ParsedRow:
@@ -45,6 +47,13 @@ def parse_row(row: Row, spec: JobSpec, limits: Limits) -> ParsedRow:
     try:
         fields, stored = read_object(row, spec.column_storage, limits)
         custom_id = _custom_id(fields)
+        if spec.kind == "stages":
+            columns = None if stored is row.data else stored
+            cells, body = _cells(fields, spec, limits, remarks)
+            row_id = None if spec.id_column is None else id_in(fields, spec.id_column)
+            return ParsedRow(
+                row.index, row.line, custom_id, columns, spec.endpoint, body, None, remarks, row_id, cells
+            )
         if _is_envelope(fields, spec):
             if not fields.keys() <= ENVELOPE_KEYS:
                 extra = strict_json.load_own(stored).items()
@@ -69,10 +78,33 @@ def parse_row(row: Row, spec: JobSpec, limits: Limits) -> ParsedRow:
             )
             body = _with_system(endpoint, body, system)
         if spec.schema is not None:
-            body = _with_schema(endpoint, body, spec.schema)
+            body = with_schema(endpoint, body, spec.schema)
     except RequestError as error:
         return ParsedRow(row.index, row.line, custom_id, columns, spec.endpoint, {}, _explained(error, spec))
     return ParsedRow(row.index, row.line, custom_id, columns, endpoint, body, None, remarks, row_id)
+
+
+def _cells(
+    fields: Mapping[str, Any], spec: JobSpec, limits: Limits, remarks: list[Remark]
+) -> tuple[Mapping[str, Any], dict[str, Any]]:
+    """What stages can read, and in place of a request, what they do read."""
+    if spec.reads is None:
+        _, body = bare_request(fields, replace(spec, kind="embedding"), limits.max_line_bytes, remarks)
+        return body, body
+    cells, read = with_hidden(fields, spec.reads), {}
+    for path in spec.reads:
+        with suppress(RequestError):  # the row may be dropped before a stage needs it
+            read[path] = reach(cells, path, "")
+    if isinstance(fields, MeantValues):
+        check_finite(read)
+    return cells, {"columns": read}
+
+
+def with_hidden(fields: Mapping[str, Any], reads: Sequence[str]) -> Mapping[str, Any]:
+    """`input.NAME` is the input's column, also once a stage has added one of that name."""
+    if not any(path.startswith("input.") for path in reads):
+        return fields
+    return {f"input.{name}": value for name, value in fields.items()} | dict(fields)
 
 
 def _explained(error: RequestError, spec: JobSpec) -> RequestError:
@@ -147,7 +179,7 @@ _INPUT_FIELDS = {
 }
 
 
-def _with_schema(endpoint: Endpoint, body: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
+def with_schema(endpoint: Endpoint, body: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
     text = body["text"] if isinstance(body.get("text"), dict) else {}
     if "response_format" in body or text.get("format"):
         raise RequestError("the row has a format of its own, and its job has a `schema`", param="schema")

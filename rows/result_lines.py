@@ -1,6 +1,7 @@
 """A result as the one line that `/results`, JSONL exports and output files all hand out."""
 
 from ..protocol.strict_json import as_ascii, dumps, load_own
+from . import records
 from .lines import Row
 from .parsing import ParsedRow
 from .results import NOT_RUN, RowResult
@@ -29,7 +30,10 @@ def columns_of(result: RowResult, row: Row | None) -> bytes:
 
 
 def line_of(job_id: str, result: RowResult, row: Row | None) -> bytes:
-    return _line(job_id, result, row, result.reply())
+    reply = result.reply()
+    if records.is_stored(reply):
+        reply = records.rendered(reply, columns_of(result, row))
+    return _line(job_id, result, row, reply)
 
 
 def line_bytes(job_id: str, result: RowResult, row: Row, reply_bytes: int) -> int:

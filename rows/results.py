@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..protocol.errors import RequestError
+from ..protocol.stages import stage_name
 from ..protocol.strict_json import dumps, load_own
 from .parsing import ParsedRow
 
@@ -76,10 +77,15 @@ def succeeded(row: ParsedRow, reply: bytes, vectors: bytes | None = None) -> Row
     return _of(row, 200, None, reply, vectors)
 
 
-def refused(row: ParsedRow, error: RequestError, file_name: str | None = None) -> RowResult:
-    body = error.body()
-    body["error"]["message"] = placed(error.message, row.line, file_name)
-    cause = ascii(_NUMBER.sub("N", error.message[:MAX_CAUSE_LENGTH]))[:MAX_CAUSE_LENGTH]
+def refused(
+    row: ParsedRow, error: RequestError, file_name: str | None = None, stage: tuple[int, str] | None = None
+) -> RowResult:
+    """`stage` is the place and the operation at which it failed, if the user wrote the stages."""
+    body, named = error.body(), "" if stage is None else f"{stage_name(*stage)}: "
+    body["error"]["message"] = placed(named + error.message, row.line, file_name)
+    if stage is not None:
+        body["error"]["stage"] = stage[0] + 1
+    cause = ascii(named + _NUMBER.sub("N", error.message[:MAX_CAUSE_LENGTH]))[:MAX_CAUSE_LENGTH]
     return _of(row, error.status_code, cause, dumps(body))
 
 

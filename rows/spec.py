@@ -43,6 +43,7 @@ class Stage:
     model: str | None = None  # None: it runs in the worker of the stage before
     kind: Kind | None = None  # of that model
     param: str | None = None  # the name under which the job's `params` gave the model
+    fields: dict[str, Any] = field(default_factory=dict)  # the operation's own, but for `op` and `model`
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,6 +74,8 @@ class JobSpec:
     memo_file_id: str | None = None
     limit: int | None = None
     sample: int | None = None
+    # The input's columns, or parts of them, that its stages read. None: the layout finds a text to split.
+    reads: Sequence[str] | None = None
     # Each source sets these two for its own rows.
     file_format: FileFormat = "jsonl"
     column_storage: dict[str, Storage] | None = None  # of a Parquet or Arrow file

@@ -29,14 +29,17 @@ def check_braces(template: str, option: str) -> None:
 
 def check_template(template: str) -> None:
     check_braces(template, "template")
-    if all(part in ("{{", "}}") for part in _PLACEHOLDER.findall(template)):
+    if not placeholders(template):
         raise RequestError("the template names no column; write {name} for one", param="template")
+
+
+def placeholders(template: str) -> list[str]:
+    return [part[1:-1] for part in _PLACEHOLDER.findall(template) if part not in ("{{", "}}")]
 
 
 def columns_in(template: str, columns: Mapping[str, Any]) -> list[str]:
     """Those of the row's columns that it names or reaches into."""
-    places = (part[1:-1] for part in _PLACEHOLDER.findall(template) if part not in ("{{", "}}"))
-    return [name for place in places if (name := _key_in(columns, place)) is not None]
+    return [name for place in placeholders(template) if (name := key_in(columns, place)) is not None]
 
 
 def render(
@@ -50,7 +53,7 @@ def render(
     length = 0
     for place in range(1, len(parts), 2):
         part = parts[place]
-        parts[place] = part[0] if part in ("{{", "}}") else as_text(_reach(columns, part[1:-1], option))
+        parts[place] = part[0] if part in ("{{", "}}") else as_text(reach(columns, part[1:-1], option))
         if not parts[place].strip():
             message = f"the column {part[1:-1]!r} is blank, and the template uses it"
             remarks.append(Remark("blank_cell", message))
@@ -61,7 +64,7 @@ def render(
     return "".join(parts)
 
 
-def _key_in(fields: Mapping[str, Any], path: str) -> str | None:
+def key_in(fields: Mapping[str, Any], path: str) -> str | None:
     """The longest key that the path starts with, so a column called `meta.title` comes before `meta`."""
     if path in fields:
         return path
@@ -69,8 +72,8 @@ def _key_in(fields: Mapping[str, Any], path: str) -> str | None:
     return next((path[:end] for end in reversed(ends) if path[:end] in fields), None)
 
 
-def _reach(columns: Mapping[str, Any], path: str, option: str) -> Any:
-    name = _key_in(columns, path)
+def reach(columns: Mapping[str, Any], path: str, option: str) -> Any:
+    name = key_in(columns, path)
     if name is None and '"' in path:
         message = f"`{option}` has {{{path:.60}}}, which is no column; write {{{{ and }}}} for JSON's braces"
         raise RequestError(message, code="missing_column", param=option)
@@ -85,7 +88,7 @@ def _reach(columns: Mapping[str, Any], path: str, option: str) -> Any:
             and -len(value) <= int(item[1]) < len(value)
         ):
             value, rest = value[int(item[1])], rest[item.end() :]
-        elif isinstance(value, dict) and rest[0] == "." and (key := _key_in(value, rest[1:])) is not None:
+        elif isinstance(value, dict) and rest[0] == "." and (key := key_in(value, rest[1:])) is not None:
             value, rest = value[key], rest[1 + len(key) :]
         else:
             message = f"`{option}` names {path!r:.200}, but {path[: -len(rest)]!r:.200} {_described(value)}"

@@ -1,66 +1,49 @@
-"""Best-of-n's own operations: score a reply's choices on a reward model, and put the best first."""
+"""Best-of-n is `score` and `best`. These make records of its chat reply, and a chat reply of them again."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..protocol.errors import RequestError
 from ..protocol.warnings import Remark
 from ..rows.parsing import ParsedRow
-from ..translation import Reply
-from .records import Applied, Ask, Operation, Records
+from .cells import Cells, Record
+from .records import Records
 
 
-def _ask_for_scores(row: ParsedRow, records: Records) -> list[Ask]:
+def prompt_of(row: ParsedRow) -> dict[str, Any]:
     body = row.body
-    prompt = body.get("messages") or body.get("prompt")
-    if not body.get("messages") and not isinstance(prompt, str):
+    if not body.get("messages") and not isinstance(body.get("prompt"), str):
         raise RequestError('best-of-n needs "messages", or one text as "prompt"', param="prompt")
     if body.get("echo"):
         raise RequestError('"echo" is not supported in best-of-n', param="echo")
-    messages = [_message(choice) for choice in records[0]["reply"]["choices"]]
-    # The reward model judges the answer, not the reasoning behind it.
-    responses = [
-        [{**message, "reasoning_content": None}] if "tool_calls" in message else message["content"]
-        for message in messages
-    ]
-    return [Ask("/v1/rewards", {"prompt": prompt, "responses": responses, "truncate": body.get("truncate")})]
+    return {"prompt": body.get("messages") or body["prompt"]}
 
 
-def _add_scores(row: ParsedRow, records: Records, replies: Sequence[Reply]) -> Applied:
-    [reply] = replies
-    if any(reward["score"] is None for reward in reply.body["data"]):
-        message = f'best-of-n needs a reward model with one label, and "{reply.body["model"]}" has several'
-        raise RequestError(message, param="reward_model")
-    # Their codes are their own, since the first stage may have counted the row already.
-    remarks = [
-        Remark(f"scoring_{each.code}", f"for the reward model, {each.message}") for each in reply.remarks
-    ]
-    return Applied([records[0] | {"rewards": reply.body["data"]}], remarks)
+def candidates(records: Records) -> Records:
+    """A record for each choice."""
+    reply = records[0]["reply"]
+    rest = reply | {"choices": None}
+    return [{"reply": rest, "choice": choice, "response": _response(choice)} for choice in reply["choices"]]
 
 
-def _rank(row: ParsedRow, records: Records, replies: Sequence[Reply]) -> Applied:
-    """A chat completion with the best choice first. Equal scores keep the order of sampling."""
-    reply, rewards = records[0]["reply"], records[0]["rewards"]
-    pairs = sorted(zip(reply["choices"], rewards, strict=True), key=lambda pair: -pair[1]["score"])
-    choices = [_scored(rank, choice, reward) for rank, (choice, reward) in enumerate(pairs)]
-    ranked = [{"reply": {**reply, "object": "chat.completion", "choices": choices}}]
-    if choices[0]["score"] != choices[-1]["score"]:
-        return Applied(ranked)
-    message = "all answers have the same score, so the row has no pair; raise `n` or `temperature`"
-    return Applied(ranked, [Remark("answers_tied", message)])
+def ranking(row: Cells, records: Records) -> Record:
+    if records[0]["score"] == records[-1]["score"]:
+        message = "all answers have the same score, so the row has no pair; raise `n` or `temperature`"
+        row.remarks.append(Remark("answers_tied", message))
+    choices = [_scored(rank, record) for rank, record in enumerate(records)]
+    return {"reply": records[0]["reply"] | {"object": "chat.completion", "choices": choices}}
 
 
-def _message(choice: Mapping[str, Any]) -> Any:
+def _message(choice: Record) -> Any:
     return choice.get("message") or {"role": "assistant", "content": choice["text"], "refusal": None}
 
 
-def _scored(rank: int, choice: Mapping[str, Any], reward: Mapping[str, Any]) -> dict[str, Any]:
-    scored = {name: value for name, value in choice.items() if name != "text"}
-    scored |= {"index": rank, "message": _message(choice), "score": reward["score"]}
-    if "truncated_tokens" in reward:
-        scored["score_truncated_tokens"] = reward["truncated_tokens"]
-    return scored
+def _response(choice: Record) -> Any:
+    """The reward model judges the answer, not the reasoning behind it."""
+    message = _message(choice)
+    return [{**message, "reasoning_content": None}] if "tool_calls" in message else message["content"]
 
 
-SCORE_CHOICES = Operation(_add_scores, _ask_for_scores)
-RANK_CHOICES = Operation(_rank)
+def _scored(rank: int, record: Record) -> Record:
+    scored = {name: value for name, value in record["choice"].items() if name != "text"}
+    scored |= {"index": rank, "message": _message(record["choice"])}
+    return scored | {name: record[name] for name in ("score", "score_truncated_tokens") if name in record}

@@ -5,6 +5,7 @@ from typing import Any
 
 from ..protocol.bodies.responses import ResponsesBody
 from ..rows.answers import answers_in
+from ..rows.layouts.turns import is_conversation
 from ..rows.parsing import ParsedRow
 from ..translation.responses import as_chat
 
@@ -34,6 +35,16 @@ def beyond_plain_turns(row: ParsedRow, reply: Mapping[str, Any]) -> dict[str, An
     turns = [turn for each in conversations for turn in each["messages"] if not _is_plain(turn)]
     fields = {name: True for each in conversations for name in each if name in PROMPT_FIELDS}
     return {"messages": turns, **fields} if turns or fields else None
+
+
+def beyond_plain_cells(row: ParsedRow, reply: Mapping[str, Any]) -> dict[str, Any] | None:
+    """The same for a job of stages, where such turns come from the input's columns, or have reasoning."""
+    given = (value for value in row.body.get("columns", {}).values() if is_conversation(value))
+    turns = [turn for each in given for turn in each if isinstance(turn, dict) and "role" in turn]
+    if any(name.endswith("_reasoning") for record in reply["added"] for name in record):
+        turns.append({"reasoning_content": ""})
+    turns = [turn for turn in turns if not _is_plain(turn)]
+    return {"messages": turns} if turns else None
 
 
 def _is_plain(turn: Message) -> bool:

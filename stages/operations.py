@@ -3,15 +3,28 @@
 import hashlib
 import json
 from collections.abc import Mapping
+from typing import Any
 
-from .best_of_n import RANK_CHOICES, SCORE_CHOICES
+from .choosing import Best, Keep, Vote
+from .extract import Extract
+from .generate import Generate
 from .records import Operation
-from .request import REQUEST
+from .request import Request
+from .score import Score
+from .split import Split
+from .vectors import Embed, Pool
 
-OPERATIONS: Mapping[str, Operation] = {
-    "request": REQUEST,
-    "score_choices": SCORE_CHOICES,
-    "rank_choices": RANK_CHOICES,
+OPERATIONS: Mapping[str, type[Operation[Any]]] = {
+    "request": Request,  # which only recipes have
+    "generate": Generate,
+    "embed": Embed,
+    "score": Score,
+    "split": Split,
+    "extract": Extract,
+    "keep": Keep,
+    "best": Best,
+    "vote": Vote,
+    "pool": Pool,
 }
 
 

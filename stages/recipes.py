@@ -11,8 +11,11 @@ from ..protocol.jobs import JobKind
 from ..rows.answers import answers_in
 from ..rows.parsing import ParsedRow
 from ..rows.spec import Stage
-from .conversations import PROMPT_FIELDS, beyond_plain_turns
+from . import best_of_n
+from .cells import Cells, Record
+from .conversations import PROMPT_FIELDS, beyond_plain_cells, beyond_plain_turns
 from .pairs import pair_of
+from .records import Records
 
 View = Callable[
     [ParsedRow, Any], Mapping[str, Any] | None
@@ -28,12 +31,21 @@ def extras_of(row: ParsedRow, reply: Any) -> dict[str, bool]:
     return facts | {{1: "one_answer", 2: "two_answers"}.get(len(answers), "more_answers"): True}
 
 
+def columns_filled(row: ParsedRow, reply: Any) -> dict[str, bool]:
+    return {name: True for record in reply["added"] for name in record}
+
+
 @dataclass(frozen=True, slots=True)
 class Recipe:
     stages: Sequence[Stage]  # the first gets the job's model, and others those of their `param`
     columns: tuple[str, ...]  # that every flat export has
     required: Mapping[str, str] = field(default_factory=dict)  # params, each with how to ask for it
     views: Mapping[str, View] = field(default_factory=lambda: {"extras": extras_of})
+    # For a row that is a request: the columns that later stages see, the records that its reply becomes,
+    # and the one that the last records become.
+    cells: Callable[[ParsedRow], Mapping[str, Any]] = lambda row: {}
+    spread: Callable[[Records], Records] = lambda records: records
+    gather: Callable[[Cells, Records], Record] = lambda row, records: records[0]
 
 
 RECIPES: Mapping[JobKind, Recipe] = {
@@ -47,13 +59,17 @@ RECIPES: Mapping[JobKind, Recipe] = {
     "best_of_n": Recipe(
         [
             Stage("request", kind="generation"),
-            Stage("score_choices", kind="reward", param="reward_model"),
-            Stage("rank_choices"),
+            Stage("score", None, "reward", "reward_model", {"prompt": "{prompt}", "response": "{response}"}),
+            Stage("best", fields={"by": "score", "count": 2**30}),
         ],
         ("output", "finish_reason", "score"),
         {"reward_model": "the name of a `reward_model`", "n": "`n`, the number of answers to sample,"},
         {"extras": extras_of, "pairs": pair_of, "conversations": beyond_plain_turns},
+        best_of_n.prompt_of,
+        best_of_n.candidates,
+        best_of_n.ranking,
     ),
+    "stages": Recipe([], (), views={"records": columns_filled, "conversations": beyond_plain_cells}),
 }
 
 

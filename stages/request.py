@@ -1,19 +1,20 @@
-"""The operation of a plain job: send the row's own request, and keep the reply."""
+"""The operation of a row that is a request itself."""
 
 from collections.abc import Sequence
 
-from ..rows.parsing import ParsedRow
 from ..translation import Reply
-from .records import Applied, Ask, Operation, Records
+from .cells import Cells
+from .records import Ask, Operation, Records
 
 
-def _ask(row: ParsedRow, records: Records) -> list[Ask]:
-    return [Ask(row.endpoint, row.body)]
+class Request(Operation[None]):
+    """Sends it, and keeps the reply."""
 
+    endpoint = "/v1/chat/completions"  # or whichever the row has
 
-def _keep(row: ParsedRow, records: Records, replies: Sequence[Reply]) -> Applied:
-    [reply] = replies
-    return Applied([{"reply": reply.body, "vectors": reply.vectors}], reply.remarks)
+    def ask(self, row: Cells, records: Records) -> list[Ask]:
+        return [Ask(row.parsed.endpoint, row.parsed.body)]
 
-
-REQUEST = Operation(_keep, _ask)
+    def apply(self, row: Cells, records: Records, replies: Sequence[Reply]) -> Records:
+        [reply] = replies
+        return [{"reply": reply.body, "vectors": reply.vectors}]

@@ -53,6 +53,9 @@ class Tally(NamedTuple):
     cached_tokens: int = 0
     output_tokens: int = 0
     reasoning_tokens: int = 0
+    records_in: int = 0  # these are counted only where the user wrote the stages
+    records_out: int = 0
+    dropped: int = 0
 
     @classmethod
     def of(cls, parts: Sequence[Self]) -> Self:
@@ -114,6 +117,11 @@ class Job:
     def refused(self) -> bool:
         """Its input was. A job that failed only at writing its parts has all its results."""
         return self.status is Status.FAILED and self.times.finalizing_at is None
+
+    def queue_of(self, stage: int) -> str:
+        """The model whose workers take the stage's rows: its own, or else the next one, or the last."""
+        nearest = (*self.stages[stage:], *self.stages[:stage][::-1])
+        return next((each.model for each in nearest if each.model), self.spec.model)
 
     @classmethod
     def of(cls, record: Row[Any]) -> Self:

@@ -73,6 +73,7 @@ def seed_of(new: NewJob) -> int:
 
 def create(connection: Connection, new: NewJob) -> Job | None:
     """Without its sources. None if another request has just taken the idempotency key."""
+    used = (new.spec.model, *(stage.model for stage in new.stages))
     values = asdict(new.terms) | {
         "id": new_id("batch_"),
         "owner": new.owner,
@@ -80,9 +81,7 @@ def create(connection: Connection, new: NewJob) -> Job | None:
         "spec": new.spec.dump(),
         "stages": [*map(asdict, new.stages)],
         "model": new.spec.model,
-        "provenance": {
-            stage.model: asdict(models.pin(connection, stage.model)) for stage in new.stages if stage.model
-        },
+        "provenance": {name: asdict(models.pin(connection, name)) for name in dict.fromkeys(used) if name},
         "seed": seed_of(new),
         "idempotency_key": new.idempotency_key,
         "request_hash": new.request_hash,

@@ -24,7 +24,7 @@ class Advance:
 @dataclass(slots=True)
 class Finished:
     result: RowResult
-    line_bytes: int | None  # None if it has vectors
+    line_bytes: int | None  # None if it has vectors or records
     views: Mapping[str, Mapping[str, Any]]  # its cells in each view of the job, for their surveys
 
 
@@ -33,6 +33,7 @@ class Failed:
     result: RowResult
     line_bytes: int
     stage: int
+    records: bytes | None = None  # that this stage got, for a retry. None leaves them as they are
 
 
 @dataclass(slots=True)  # these are made for every row, and freezing would triple the cost of that
@@ -46,6 +47,8 @@ class Outcome:
     remarks: Sequence[Remark] = ()
     reused: bool = False  # a memo had its answer
     times: StepTimes | None = None  # its share of the engine's, in a trial
+    asked: int | None = None  # the stage that `usage` is of, if not the shard's
+    counts: Sequence[Tally] = ()  # of records, for each stage from the shard's on
 
     @property
     def position(self) -> int:
@@ -54,4 +57,6 @@ class Outcome:
     @property
     def size(self) -> int:
         """What it takes to store."""
-        return len(self.fate.records or b"") if isinstance(self.fate, Advance) else self.fate.result.size
+        if isinstance(self.fate, Finished):
+            return self.fate.result.size
+        return len(self.fate.records or b"") + (self.fate.result.size if isinstance(self.fate, Failed) else 0)

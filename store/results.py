@@ -70,16 +70,19 @@ def _move_records(
 ) -> None:
     spent: defaultdict[int, list[int]] = defaultdict(list)
     onward: defaultdict[tuple[int, int, int], list[tuple[Outcome, Advance]]] = defaultdict(list)
+    left: defaultdict[tuple[int, int], dict[int, bytes]] = defaultdict(dict)
     for outcome in outcomes:
         shard, fate = outcome.lease.shard, outcome.fate
         if isinstance(fate, Advance):
             onward[shard.source, fate.stage, fate.length].append((outcome, fate))
-        if outcome.reused or (
-            shard.stage and (isinstance(fate, Finished) or (isinstance(fate, Advance) and fate.records))
-        ):
+        elif isinstance(fate, Failed) and fate.records:
+            left[shard.source, fate.stage][outcome.position] = fate.records
+        if outcome.reused or (shard.stage and (isinstance(fate, Finished) or fate.records)):
             spent[shard.source].append(outcome.position)
     for source, positions in spent.items():
         bulk.remove(connection, tables.records, source, positions)
+    for (source, stage), kept in left.items():
+        rows.put_records(connection, source, stage, kept)
     for (source, stage, length), group in onward.items():
         if new := {outcome.position: fate.records for outcome, fate in group if fate.records}:
             rows.put_records(connection, source, stage, new)
@@ -119,7 +122,9 @@ def _tallies(job: Job, outcomes: Sequence[Outcome]) -> list[Tally]:
     ways: Counter[tuple[int, int, bool]] = Counter()
     for outcome in outcomes:
         first, fate = outcome.lease.shard.stage, outcome.fate
-        parts[first].append(outcome.usage)
+        parts[outcome.asked or first].append(outcome.usage)
+        for stage, counted in enumerate(outcome.counts, first):
+            parts[stage].append(counted)
         ways[first, len(parts) if isinstance(fate, Finished) else fate.stage, isinstance(fate, Failed)] += 1
     for (first, reached, failed), count in ways.items():
         for stage in range(first, reached):
@@ -144,7 +149,7 @@ def _with_work(before: Output, outcomes: Sequence[Outcome]) -> Output:
     times = dict(before.times)
     for outcome in outcomes:
         if outcome.times:
-            model = outcome.lease.job.stages[outcome.lease.shard.stage].model or ""
+            model = outcome.lease.job.queue_of(outcome.lease.shard.stage)
             times[model] = StepTimes.of([times.get(model, StepTimes()), outcome.times])
     return replace(before, times=times, reused=before.reused + sum(outcome.reused for outcome in outcomes))
 

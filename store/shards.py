@@ -76,7 +76,7 @@ def add(
             "job": job.number,
             "source": source,
             "stage": stage,
-            "model": None if held else job.stages[stage].model,
+            "model": None if held else job.queue_of(stage),
             "owner": job.owner,
             "tier": job.terms.tier,
             "rank": -job.terms.priority,
@@ -122,7 +122,7 @@ def let_go(connection: Connection, job: Job) -> None:
     found = connection.execute(held.order_by(shards.c.stage, shards.c.source, shards.c.id)).all()
     for stage, group in groupby(found, lambda shard: shard.stage):
         turns = enumerate(group, _last_turn(connection, job, stage) + 1)
-        model = job.stages[stage].model
+        model = job.queue_of(stage)
         connection.execute(
             BY_ID, [{"shard": shard.id, "model": model, "turn": turn} for turn, shard in turns]
         )
@@ -167,6 +167,6 @@ _LAST_TURNS = select(
 
 def _last_turn(connection: Connection, job: Job, stage: int) -> int:
     """The turn being served, or the job's own last one if that is later."""
-    queue = {"model": job.stages[stage].model, "owner": job.owner, "tier": job.terms.tier}
+    queue = {"model": job.queue_of(stage), "owner": job.owner, "tier": job.terms.tier}
     place = {"rank": -job.terms.priority, "job": job.number, "stage": stage}
     return int(max(connection.execute(_LAST_TURNS, queue | place).one()))

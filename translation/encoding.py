@@ -32,7 +32,7 @@ def encode(
     tokenizer: Tokenizer, text: str, pair: str | None, reach: Reach, add_special_tokens: bool | None
 ) -> Tokenizing[Encoded]:
     """By default, text that already begins with BOS is taken to be rendered, and gets nothing added."""
-    _check_unicode(text, pair or "")
+    check_unicode(text, pair or "")
     special = add_special_tokens
     if special is None:
         special = not (tokenizer.bos_token and text.startswith(tokenizer.bos_token))
@@ -69,11 +69,11 @@ def encode_chat(
     # Only the template can tell users' text from its own, and it reads all.
     if len(text) > affordable_characters(reach.max_length):
         raise TextError(f"the conversation has {len(text):,} characters, far more than the model takes")
-    _check_unicode(text)
+    check_unicode(text)
     return text, Encoded(tokenizer.sanitized_chat(messages, **options))
 
 
-def _check_unicode(*texts: str) -> None:
+def check_unicode(*texts: str) -> None:
     try:
         for text in texts:
             text.encode()

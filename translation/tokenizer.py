@@ -80,6 +80,16 @@ class Tokenizer:
                 return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
             return [self._wrapped(text, add_special_tokens=False, verbose=False).input_ids for text in texts]
 
+    def spans(self, text: str) -> list[tuple[int, int]]:
+        """Where each token starts and ends, in characters."""
+        if not self._wrapped.is_fast:
+            raise TextError("this model's tokenizer does not tell where its tokens lie in a text")
+        with self._lock:
+            if self._backend:
+                return list(self._backend.encode_batch([text], add_special_tokens=False)[0].offsets)
+            found = self._wrapped(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return list(found["offset_mapping"])
+
     def join(self, parts: Sequence[Part], special: bool, cut: Cut | None = None) -> Joined:
         """One text or a pair as the model reads it."""
         if len(parts) == 1 and not (special or cut):

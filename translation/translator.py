@@ -12,6 +12,7 @@ from ..protocol.bodies.generation import GenerationBody
 from ..protocol.errors import RequestError
 from . import chat, completions, embeddings, remarks, responses, rewards, scores
 from .batching import Tokenizing, each, run
+from .encoding import check_unicode
 from .records import Order, Origin, Prepared, Reply, ServedModel
 from .tokenizer import TextError, Tokenizer
 
@@ -77,6 +78,24 @@ class Translator:
         noticed = remarks.on_answers(sampling, reply.body) if sampling else ()
         everything = (*prepared.remarks, *reply.remarks, *noticed, *self._lacking)
         return reply if everything == reply.remarks else replace(reply, remarks=everything)
+
+    def token_spans(self, text: str) -> list[tuple[int, int]]:
+        try:
+            check_unicode(text)
+            return self._model.tokenizer.spans(text)
+        except TextError as error:
+            raise RequestError(str(error), code="invalid_value") from None
+
+    @functools.cached_property
+    def framing_tokens(self) -> int:
+        """The most that an embedder puts around a text: its special tokens, and a prefix or a template."""
+        info = self._model.info
+        if info.kind != "embedding":
+            return 0
+        bodies = ({"input": "a", "prompt_name": name} for name in (None, *info.prompts))
+        framed = max(self.prepare("/v1/embeddings", body, 0, "").prompt_tokens for body in bodies)
+        joins = any(info.prompts.values()) or info.input_format in ("flat", "structured")
+        return framed - len(self.token_spans("a")) + 2 * joins  # a text's ends may then be spelled otherwise
 
     def _attempt(self, order: Order) -> Tokenizing[Prepared | Exception]:
         try:

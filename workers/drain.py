@@ -185,7 +185,7 @@ class Drain:
             if outcome.lease in self._leases:
                 self._leases[outcome.lease] -= 1
             if isinstance(outcome.fate, Advance):
-                models.add(outcome.lease.job.stages[outcome.fate.stage].model)
+                models.add(outcome.lease.job.queue_of(outcome.fate.stage))
         self._leases = {lease: left for lease, left in self._leases.items() if left}
-        for model in filter(None, models):
+        for model in models:
             self._tickets.offer(model_queue(model))

@@ -2,7 +2,8 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 
 from ..engine.requests import Request, Result
@@ -14,9 +15,11 @@ from ..rows.lines import Row
 from ..rows.parsing import ParsedRow, parse_row
 from ..rows.result_lines import line_bytes
 from ..settings import Settings
-from ..stages.operations import OPERATIONS, seed_of
+from ..stages.cells import Cells, Record
+from ..stages.flows import Flow
+from ..stages.operations import seed_of
+from ..stages.passages import Passage
 from ..stages.recipes import RECIPES
-from ..stages.records import Records
 from ..stages.typed_answers import check_answers
 from ..store.job_records import Tally
 from ..store.leases import Lease, Leased
@@ -32,7 +35,7 @@ class RowWork:
     lease: Lease
     row: Row
     parsed: ParsedRow
-    records: Records = ()
+    passage: Passage | None = None  # once it has begun
     prepared: Sequence[Prepared] = ()
     requests: Sequence[Request] = ()  # theirs, end to end, as far as this worker can hold them
     sequences: int = 0
@@ -51,22 +54,31 @@ class Workshop:
     encoder_decoder: bool = False
 
     def begin(self, taken: Sequence[tuple[Lease, Leased]]) -> list[RowWork | Outcome]:
-        """A row has an outcome at once if it is refused, answered by a memo, or too long for this worker."""
+        """A row has an outcome at once if it is refused, needs no engine, or is too long for this worker."""
         begun: list[RowWork | Outcome] = []
         asked: list[tuple[RowWork, int]] = []
         orders: list[Order] = []
+        flows: dict[int, Flow] = {}
         for lease, (row, stored) in taken:
-            work = self.read(lease, row)
+            work, job, stage = self.read(lease, row), lease.job, lease.shard.stage
             try:
                 if work.parsed.error:
                     raise work.parsed.error
-                if stored and not lease.shard.stage:
+                if stored and not stage:
                     begun.append(self._reuse(work, stored))
                     continue
-                work.records = strict_json.load_own(stored) if stored else ()
-                own = _orders(work)
+                if job.number not in flows:
+                    flows[job.number] = Flow.of(job.spec.kind, job.stages, job.provenance)
+                flow = flows[job.number]
+                cells = Cells(work.parsed, flow.cells_of(work.parsed), self.settings, self.translator)
+                work.passage = passage = Passage(flow, cells, stage, stored, job.spec.is_trial)
+                passage.go_on(model := job.queue_of(stage))
+                if passage.ended or job.stages[passage.stage].model != model:
+                    begun.append(self._outcome(work, passage))
+                    continue
+                own = _orders(work, passage)
             except Exception as error:
-                begun.append(refuse(work, error))
+                begun.append(self._failed(work, error))
             else:
                 asked.append((work, len(own)))
                 orders += own
@@ -77,8 +89,9 @@ class Workshop:
         return RowWork(lease, row, parse_row(row, lease.spec, self.settings))
 
     def finish(self, work: RowWork) -> Outcome:
-        stage, limit = work.lease.shard.stage, self.settings.max_result_bytes
-        usage = Tally()
+        passage, limit, usage = work.passage, self.settings.max_result_bytes, Tally()
+        assert passage
+        stage = passage.stage
         try:
             if work.result_bytes > limit:
                 raise result_sizes.too_large(limit)
@@ -91,30 +104,51 @@ class Workshop:
                 self.translator.reply(each, [*islice(left, len(each.requests))]) for each in work.prepared
             ]
             usage = Tally.of([usage, *(_tally(reply.usage) for reply in replies)])
-            stages = work.lease.job.stages
-            records, remarks = OPERATIONS[stages[stage].op].apply(work.parsed, work.records, replies)
-            while (stage := stage + 1) < len(stages) and stages[stage].model is None:
-                records, more = OPERATIONS[stages[stage].op].apply(work.parsed, records, ())
-                remarks = (*remarks, *more)
-            following, stage = stage, stage - 1
-            fate = (
-                self._finished(work, records)
-                if following == len(stages)
-                else self._advance(work, records, following)
-            )
+            passage.answer(replies)
+            passage.go_on(work.lease.job.queue_of(stage))
+            outcome = self._outcome(work, passage)
         except Exception as error:
-            return replace(refuse(work, error, stage), usage=usage)
-        return Outcome(work.lease, work.row.index, fate, len(work.row.data), usage, work.row.line, remarks)
+            outcome = self._failed(work, error)
+        outcome.usage, outcome.asked = usage, stage
+        return outcome
+
+    def _outcome(self, work: RowWork, passage: Passage) -> Outcome:
+        fate: Advance | Finished
+        try:
+            if passage.ended:
+                fate = self._finished(work, passage.result())
+            else:
+                fate = Advance(passage.stage, self._dump(passage.saved()), passage.sequences)
+        except Exception as error:  # what the last stage made cannot be stored
+            return refuse(work, error, passage.stage - 1)
+        row = work.row
+        return Outcome(
+            work.lease,
+            row.index,
+            fate,
+            len(row.data),
+            line=row.line,
+            remarks=passage.remarks,
+            counts=passage.counts,
+        )
+
+    def _failed(self, work: RowWork, error: Exception) -> Outcome:
+        """With the records that the stage got, so that a retry repeats none that went before."""
+        outcome, passage = refuse(work, error), work.passage
+        if passage and passage.stage > work.lease.shard.stage and isinstance(outcome.fate, Failed):
+            with suppress(RequestError):
+                outcome.fate.records = self._dump(passage.saved())
+        return outcome
 
     def _reuse(self, work: RowWork, line: bytes) -> Outcome:
-        fate = self._finished(work, [memos.record_in(line)])
+        fate = self._finished(work, memos.record_in(line))
         fate.result.values()  # raises unless the vectors fit the reply
         return Outcome(work.lease, work.row.index, fate, len(work.row.data), reused=True)
 
     def _fit(self, work: RowWork, prepared: Sequence[Prepared | Exception]) -> RowWork | Outcome:
         work.prepared = [each for each in prepared if isinstance(each, Prepared)]
         if len(work.prepared) < len(prepared):
-            return refuse(work, next(each for each in prepared if isinstance(each, Exception)))
+            return self._failed(work, next(each for each in prepared if isinstance(each, Exception)))
         work.requests = requests = [request for each in work.prepared for request in each.requests]
         work.sequences = sum(request.sampling.n if request.sampling else 1 for request in requests)
         if _pinned_length(work.lease) > self.max_length:
@@ -123,16 +157,15 @@ class Workshop:
             work.requests = capacity.within(requests, self.max_length, self.encoder_decoder)
         return work
 
-    def _advance(self, work: RowWork, records: Records, stage: int) -> Advance:
-        return Advance(stage, self._dump(records), max(work.sequences, len(records)))
-
-    def _finished(self, work: RowWork, records: Records) -> Finished:
-        [record], job = records, work.lease.job
+    def _finished(self, work: RowWork, record: Record) -> Finished:
+        job = work.lease.job
         if job.spec.schema is not None:
             check_answers(record["reply"], job.spec.schema)
         reply, vectors = self._dump(record["reply"]), record.get("vectors")
         result = results.succeeded(work.parsed, reply, vectors)
-        size = None if vectors else line_bytes(job.id, result, work.row, len(reply))
+        size = (
+            None if vectors or job.spec.kind == "stages" else line_bytes(job.id, result, work.row, len(reply))
+        )
         views = (
             (name, view(work.parsed, record["reply"])) for name, view in RECIPES[job.spec.kind].views.items()
         )
@@ -150,30 +183,32 @@ def refuse(work: RowWork, error: Exception, stage: int | None = None) -> Outcome
         log.error("a row failed", extra={"job": lease.job.id, "row": row.index, "error": logs.origin(error)})
         message = f"the row could not be processed ({type(error).__name__}); the worker's log has more"
         error = RequestError(message, status_code=500, code="internal_error")
-    result = results.refused(work.parsed, error, lease.source.name)
+    passage, first = work.passage, lease.shard.stage
+    if stage is None:
+        stage = passage.stage if passage else first
+    named = (
+        (stage, lease.job.stages[stage].op) if lease.spec.kind == "stages" and not work.parsed.error else None
+    )
+    result = results.refused(work.parsed, error, lease.source.name, named)
     size = line_bytes(lease.job.id, result, row, len(result.reply()))
-    failed = Failed(result, size, lease.shard.stage if stage is None else stage)
-    return Outcome(lease, row.index, failed, len(row.data))
+    counts = passage.counts_until(stage - first) if passage else ()
+    return Outcome(lease, row.index, Failed(result, size, stage), len(row.data), counts=counts)
 
 
-def _orders(work: RowWork) -> list[Order]:
-    job, stage, length = work.lease.job, work.lease.shard.stage, _pinned_length(work.lease)
-    asks = OPERATIONS[job.stages[stage].op].ask(work.parsed, work.records)
+def _orders(work: RowWork, passage: Passage) -> list[Order]:
+    job, stage, length = work.lease.job, passage.stage, _pinned_length(work.lease)
+    seed, row = (
+        job.stages[stage].fields.get("params", {}).get("seed", job.seed),
+        work.parsed.id or work.row.index,
+    )
     return [
-        Order(
-            endpoint,
-            body,
-            seed_of(job.seed, work.parsed.id or work.row.index, stage, place),
-            job.owner,
-            length,
-        )
-        for place, (endpoint, body) in enumerate(asks)
+        Order(endpoint, body, seed_of(seed, row, stage, place), job.owner, length)
+        for place, (endpoint, body) in enumerate(passage.asks())
     ]
 
 
 def _pinned_length(lease: Lease) -> int:
-    job = lease.job
-    return int(job.provenance[job.stages[lease.shard.stage].model or ""]["max_length"])
+    return int(lease.job.provenance[lease.job.queue_of(lease.shard.stage)]["max_length"])
 
 
 def _pass_on(work: RowWork, length: int) -> Outcome:

@@ -1,8 +1,13 @@
 """What every request body has in common."""
 
+import json
 from typing import Annotated, Any, Literal, TypeVar
+from warnings import filterwarnings
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StrictInt, model_validator
+
+# pydantic keeps a deprecated method of that name, which nothing here calls.
+filterwarnings("ignore", 'Field name "schema" in "(JobRequest|JobObject|GenerateStage)" shadows', UserWarning)
 
 MAX_INPUTS = 16_384  # texts, conversations or choices in one request
 
@@ -12,6 +17,19 @@ TokenId = Annotated[StrictInt, Field(ge=0)]
 TokenIds = Annotated[list[TokenId], Field(min_length=1)]
 Inputs = str | TokenIds | Several[str] | Several[TokenIds]
 Side = Literal["left", "right"]
+
+
+def _check_text(params: dict[str, Any]) -> dict[str, Any]:
+    """They are shown with the job, and pydantic cannot write a key that is not valid Unicode."""
+    try:
+        json.dumps(params, ensure_ascii=False).encode()
+    except UnicodeEncodeError:
+        raise ValueError("half of a surrogate pair is not text") from None
+    return params
+
+
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Params = Annotated[dict[str, Any], AfterValidator(_check_text)]
 
 
 class Fields(BaseModel):

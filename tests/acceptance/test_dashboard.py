@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from support.commands import EXAMPLES
 from support.servers import free_port
 from support.stack import Stack
+from support.staged import generate, score
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 expect.set_options(timeout=60_000)
@@ -175,3 +176,13 @@ def test_users_text_stays_text_and_fits_a_phone(page, stack):
     expect(card(page, "Results")).to_contain_text(MARKUP + "x" * 500)
     expect(card(page, "Errors by cause").locator("td")).to_contain_text(["2", MARKUP])
     assert_plain_and_narrow()
+
+
+def test_a_job_of_stages_shows_each_ones_counts_and_the_records(page, stack):
+    stages = [generate(), score(), {"op": "best", "by": "r"}]
+    job_id = stack.submit(stages=stages, inputs=[{"q": MARKUP}])
+    page.goto(f"/#/jobs/{job_id}")
+    best = card(page, "Stages").get_by_role("row").last.get_by_role("cell")
+    expect(best).to_have_text(["3 best", "", "4", "1", "3", "0", "0"])
+    [record] = stack.export(job_id)[0]["response"]["body"]["records"]
+    expect(card(page, "Results")).to_contain_text(f"a: {record['a']}")

@@ -1,5 +1,6 @@
 """Faults on PostgreSQL and Redis, with real processes around stand-in engines. Two workers race for each job.
 
+Each fault strikes a plain job, and a job of three stages on two models.
 `--fault-rounds N` repeats each with N seeds, which choose the moment of the fault and the rows that it hits.
 """
 
@@ -17,11 +18,10 @@ from sqlalchemy import exists, select, text
 from support.forking import ForkedStack
 from support.receiver import Receiver
 from support.servers import Postgres, Redis, wait_for
-from support.trials import Trial, cached_tokens, engine_of, is_gone
+from support.trials import Trial, answer, cached_tokens, engine_of, is_gone, three_stages
 
 pytestmark = pytest.mark.timeout(300)
 
-ROWS = 200
 ENGINE = {"step_seconds": 0.04, "capacity": 8}
 TIMING = {"lease_seconds": 2, "hang_seconds": 2, "sweep_seconds": 0.2, "webhook_retry_seconds": 0.2}
 
@@ -29,16 +29,35 @@ TIMING = {"lease_seconds": 2, "hang_seconds": 2, "sweep_seconds": 0.2, "webhook_
 class Site:
     """One stack for all the tests. Each leaves it running, so each also shows that it survived the others."""
 
-    def __init__(self, stack, receiver, postgres, redis):
+    def __init__(self, stack, receiver, postgres, redis, staged):
+        self.staged, self.rows = staged, 60 if staged else 200
         self.stack, self.postgres, self.redis = stack, postgres, redis
         self.gate, self.pause = stack.folder / "gate", stack.folder / "pause"
         self.api, self.coordinator = stack.start_api(), stack.start_coordinator()
         self.workers = {}  # with the mark that each puts on its answers
         self._marks = itertools.count(1)
         self.start_workers()
-        stack.wait_until_ready("model")
-        prompts = [f"row {index}" for index in range(ROWS - 1)] + ["HOLD"]
-        self.trial = Trial(stack, receiver, prompts, model="model", params={"seed": 7, "max_tokens": 8})
+        self.judge = self.start_judge() if staged else None
+        stack.wait_until_ready("model", *["judge"] * staged)
+        prompts = [f"row {index}" for index in range(self.rows - 1)] + ["HOLD"]
+        work = {"stages": three_stages("model", "judge")} if staged else {"model": "model"}
+        self.trial = Trial(stack, receiver, prompts, **work, params={"seed": 7, "max_tokens": 8})
+
+    def start_judge(self):
+        files = {"pause": str(self.stack.folder / "judge-pause"), "pulse": str(self._pulse("judge"))}
+        return self.stack.start_stand_in("judge", kind="reward", **files)
+
+    @contextmanager
+    def busy_judge(self):
+        """A job with rows in the judge's engine, which answers none of them in the block."""
+        for path in (pause := self.stack.folder / "judge-pause", self._pulse("judge")):
+            path.write_bytes(b"")
+        try:
+            job_id = self.trial.submit()
+            self.stack.wait_for(lambda: self._pulse("judge").stat().st_size, "rows in the judge's engine")
+            yield job_id
+        finally:
+            pause.unlink()
 
     def start_workers(self):
         while len(self.workers) < 2:
@@ -60,10 +79,12 @@ class Site:
         """A job with results from both workers. Thanks to its last row, it cannot end in the block."""
 
         def begun():
+            if self.staged:  # whose results have no marks
+                return self.stack.get(f"/v1/jobs/{job_id}")["request_counts"]["completed"] >= rows
             marks = list(map(cached_tokens, self.stack.follow_cursor(job_id)))
             return len(marks) >= rows and {*marks} == {*self.workers.values()}
 
-        rows = random.Random(seed).randrange(1, ROWS - 40)
+        rows = random.Random(seed).randrange(1, self.rows - 40)
         self.gate.touch()
         self._hold_engines()
         try:
@@ -112,7 +133,7 @@ class Site:
         self.stack.wait_for(lambda: self.stack.log().count(words) > before, words)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", params=["stages", "plain"])
 def site(request, tmp_path_factory):
     redis = Redis()  # not the session's servers, since these get killed
     request.addfinalizer(redis.stop)
@@ -123,7 +144,7 @@ def site(request, tmp_path_factory):
         Receiver() as receiver,
         ForkedStack(tmp_path_factory.mktemp("site"), shard_rows=8, **urls, **TIMING) as stack,
     ):
-        yield Site(stack, receiver, postgres, redis)
+        yield Site(stack, receiver, postgres, redis, staged=request.param == "stages")
         assert "row 1" not in stack.log()  # no fault may bring a prompt into the log
 
 
@@ -134,6 +155,18 @@ def test_a_killed_worker_loses_no_row_and_takes_its_engine_along(site, fault_see
         wait_for(lambda: is_gone(engine), "the engine's end")
         site.remove(worker)
         site.start_workers()
+    site.trial.verify(job_id)
+
+
+@pytest.mark.parametrize("site", ["stages"], indirect=True)
+@pytest.mark.parametrize("part", ["worker", "engine"])
+def test_a_crash_at_the_second_stage_repeats_nothing_of_the_first(site, part):
+    with site.busy_judge() as job_id:
+        if part == "engine":
+            engine_of(site.judge).kill()
+        else:
+            site.stack.kill(site.judge)
+            site.judge = site.start_judge()
     site.trial.verify(job_id)
 
 
@@ -154,7 +187,7 @@ def test_a_worker_frozen_past_its_lease_doubles_no_row_when_it_resumes(site, fau
         frozen = site.busy_worker()
         frozen.send_signal(signal.SIGSTOP)
         site.pause.unlink()  # its engine answers the rows that the other worker is about to take over
-        site.stack.wait_for_job(job_id, lambda job: job["request_counts"]["completed"] == ROWS - 1)
+        site.stack.wait_for_job(job_id, lambda job: job["request_counts"]["completed"] == site.rows - 1)
         frozen.send_signal(signal.SIGCONT)
     site.trial.verify(job_id)
     frozen.terminate()  # it commits what it has
@@ -172,7 +205,7 @@ def test_sigterm_hands_the_shards_back_within_ten_seconds(site, fault_seed):
             assert worker.wait(10) == 0
             assert is_gone(engine)
             site.remove(worker)
-        assert not site.has(tables.shards.c.lease_token.is_not(None))
+        assert not site.has(tables.shards.c.lease_token.is_not(None), tables.shards.c.model == "model")
         site.start_workers()
     site.trial.verify(job_id)
 
@@ -201,12 +234,12 @@ def test_cancel_and_expiry_need_no_worker_and_a_retry_completes_the_rest(site, f
         ]
     site.start_workers()
     retry = site.stack.wait_for_end(site.stack.client.post(f"/v1/jobs/{cancelled}/retry").json()["id"])
-    answers = {line["index"]: line["response"]["body"]["choices"] for line in site.stack.export(retry["id"])}
+    answers = {line["index"]: answer(line) for line in site.stack.export(retry["id"])}
     assert answers == {index: site.trial.expected[index] for index in unfinished}
 
 
 def test_a_row_that_crashes_the_engine_fails_alone_after_bounded_tries(site, fault_seed):
-    poison = random.Random(fault_seed).randrange(ROWS)
+    poison = random.Random(fault_seed).randrange(site.rows)
     rows = [{"prompt": "CRASH"} if index == poison else row for index, row in enumerate(site.trial.rows)]
     before = site.stack.log().count("starting it again")
     lines = site.trial.verify(site.trial.submit(inputs=rows), failed=[poison])

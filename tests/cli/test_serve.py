@@ -9,8 +9,14 @@ import sys
 from types import SimpleNamespace
 
 import httpx2
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from batchyard import Client
+from datasets import Dataset
 from support.commands import BATCHYARD, EXAMPLES, execute, output_of, read_rows, running, write_rows
 from support.models import tiny_model
 from support.servers import free_port
@@ -154,6 +160,73 @@ def test_the_typed_columns_example(service):
     assert {*table["mood"].to_pylist()} <= {"happy", "neutral", "angry"}
     assert {*table["stars"].to_pylist()} <= {1, 2, 3, 4, 5}
     assert {*map(type, table["wants_refund"].to_pylist())} == {bool}
+
+
+def test_the_fine_tuning_example(service):
+    output_of(execute(service.folder, EXAMPLES / "fine_tuning.sh"))
+    params = {"n": 4, "temperature": 1, "max_tokens": 64, "seed": 1, "reward_model": "judge"}
+    with Client() as client:
+        job = client.submit(EXAMPLES / "questions.jsonl", model="chat", kind="best_of_n", params=params)
+        liked = [
+            (row["prompt"], row["output"][0]) for row in job.to_arrow().to_pylist() if row["score"][0] >= 0
+        ]
+    written = [line["messages"] for line in read_rows(service.folder / "train.jsonl")]
+    assert [(asked["content"], answer["content"]) for asked, answer in written] == liked != []
+
+
+def test_the_majority_vote_example(service):
+    result = execute(service.folder, EXAMPLES / "majority_vote.sh")
+    output_of(result)
+    assert re.search(r"3 vote +32 +4 +28 +0", result.stderr)
+    with (service.folder / "votes.csv").open(newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["truth"] for row in rows] == ["12", "15", "1,500", "9"]
+    for row in rows:
+        assert row["guess"] == re.findall(r"-?[0-9]+(?:[,.][0-9]+)*", row["solution"])[-1]
+        assert float(row["agreement"]) * 8 in range(1, 9)
+
+
+def test_the_two_turns_example(service):
+    output_of(execute(service.folder, EXAMPLES / "two_turns.sh"))
+    rows = read_rows(service.folder / "conversations.jsonl")
+    assert [row["question_id"] for row in rows] == [1, 2, 3]
+    messages = []
+    for asked, name in zip(rows[0]["turns"], ["first", "second"], strict=True):
+        messages.append({"role": "user", "content": asked})
+        body = {"model": "chat", "messages": messages, "temperature": 0, "max_tokens": 64}
+        messages.append(
+            service.http.post("/v1/chat/completions", json=body, timeout=60).json()["choices"][0]["message"]
+        )
+        assert rows[0][name] == messages[-1]["content"]
+
+
+def test_the_long_documents_example(service):
+    output_of(execute(service.folder, EXAMPLES / "embed_documents.sh"))
+    table = pq.read_table(service.folder / "documents.parquet")
+    assert table.column_names == ["title", "index", "error", "embedding"]
+    with Client() as client:
+        chunks = client.run(read_rows(EXAMPLES / "documents.jsonl"), model="embed", chunk=64, overlap=8)
+        plain = client.run([row["chunk"] for row in chunks], model="embed")
+    assert len(chunks) > 10
+    for row in table.to_pylist():
+        own = [
+            each["embedding"]
+            for each, chunk in zip(plain, chunks, strict=True)
+            if chunk["title"] == row["title"]
+        ]
+        mean = np.mean(own, axis=0)
+        np.testing.assert_allclose(row["embedding"], mean / np.linalg.norm(mean), atol=1e-5)
+
+
+def test_a_job_that_keeps_no_record_gives_an_empty_frame_of_each_kind(service):
+    stages = [
+        {"op": "keep", "column": "q", "equals": "b"},
+        {"op": "embed", "model": "embed", "template": "{q}"},
+    ]
+    with Client() as client:
+        for make in (pa.table, pd.DataFrame, pl.DataFrame, Dataset.from_dict):
+            out = client.run(make({"q": ["a"]}), stages=stages)
+            assert (len(out), len(out["embedding"])) == (0, 0)
 
 
 def test_a_retry_with_changes_is_found_and_merged(service, call):

@@ -35,7 +35,7 @@ class LocalApi(TestClient):
         )
 
     def submit(self, headers=None, **request):
-        request = {"model": "chat", **request}
+        request = request if "stages" in request else {"model": "chat", **request}
         if not request.keys() & {"input_file_id", "input_file_ids", "input_url"}:
             request.setdefault("inputs", [{"prompt": "Hello"}])
         return self.post("/v1/jobs", content=json.dumps(request), headers=headers)
@@ -48,11 +48,16 @@ class LocalApi(TestClient):
     def finished(self, job_id):
         """The job, once the test has played its workers."""
         self.planned(job_id)
-        for name, kind in KINDS.items():
-            worker = Worker(name, name, StandIn(kind).info.fingerprint, 4096)
-            while claimed := leases.claim(self.database, worker, Room(10_000, 2**30), 60):
-                results.commit(self.database, work_on(self.settings, claimed), self.settings.shard_rows)
+        while any(map(self.work, KINDS)):
+            pass
         return self.planned(job_id)
+
+    def work(self, model, room=10_000):
+        """Plays the model's worker for one claim. Returns whether it found any rows."""
+        worker = Worker(model, model, StandIn(KINDS[model]).info.fingerprint, 4096)
+        if claimed := leases.claim(self.database, worker, Room(room, 2**30), 60):
+            results.commit(self.database, work_on(self.settings, claimed), self.settings.shard_rows)
+        return bool(claimed)
 
     def ran(self, **request):
         return self.finished(self.submit(**request).raise_for_status().json()["id"])

@@ -9,6 +9,15 @@ import psutil
 FILES = ("output_file_id", "error_file_id")
 
 
+def three_stages(writer, judge):
+    """Each row fans out, visits the judge, and comes back to the writer with its scores in the prompt."""
+    return [
+        {"op": "generate", "model": writer, "template": "{prompt}", "output": "draft", "params": {"n": 2}},
+        {"op": "score", "model": judge, "prompt": "{prompt}", "response": "{draft}", "output": "reward"},
+        {"op": "generate", "model": writer, "template": "Beat {reward}.", "continues": "draft"},
+    ]
+
+
 class Trial:
     """Runs the job once unbroken, for the answers that every later run must repeat."""
 
@@ -108,11 +117,9 @@ def _tallies(job):
     counts = Counter(
         answer_cut=sum(each["count"] for each in job["warnings"] if each["code"] == "answer_cut")
     )
-    for stage in job["stages"]:
-        counts[stage["op"], "rows"] = stage["completed"]
-        counts.update(
-            {(stage["op"], name): stage["usage"][name] for name in ("input_tokens", "output_tokens")}
-        )
+    for place, stage in enumerate(job["stages"]):
+        counts[place, "rows"], counts[place, "records"] = stage["completed"], stage["records_out"] or 0
+        counts.update({(place, name): stage["usage"][name] for name in ("input_tokens", "output_tokens")})
     return +counts
 
 
@@ -126,7 +133,8 @@ def succeeded(line):
 
 
 def answer(line):
-    return line["response"]["body"]["choices"]
+    body = line["response"]["body"]
+    return body["records"] if "records" in body else body["choices"]
 
 
 def error_code(line):

@@ -100,8 +100,8 @@ def work_on(settings, claimed, max_length=4096):
     """The outcomes that a worker on the stand-in engine makes of these leases' rows."""
     made = []
     for lease in claimed:
-        stage = lease.job.stages[lease.shard.stage]
-        translator, engine = _stand_in(stage.model, stage.kind)
+        model = lease.job.queue_of(lease.shard.stage)
+        translator, engine = _stand_in(model, lease.job.provenance[model]["kind"])
         workshop = Workshop(settings, translator, max_length)
         for work in workshop.begin([(lease, leased) for leased in lease.rows]):
             if not isinstance(work, Outcome):

@@ -8,7 +8,11 @@ from batchyard.engine.requests import Choice, Failed, Generated, Logprobs, Poole
 from batchyard.protocol.bodies import BODY_TYPES, ENDPOINT_KINDS
 from batchyard.protocol.errors import RequestError
 from batchyard.rows.parsing import ParsedRow
-from batchyard.stages import best_of_n
+from batchyard.settings import Settings
+from batchyard.stages.cells import Cells
+from batchyard.stages.flows import Flow
+from batchyard.stages.passages import Passage
+from batchyard.stages.recipes import stages_for
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types.chat import ChatCompletion
@@ -97,16 +101,16 @@ def test_a_response_that_repeats_its_prompt_is_scored_with_it_once(desks):
 )
 def test_best_of_n_is_a_chat_completion_with_the_best_first(desks, desk, endpoint, body):
     sampled = Generated(tuple(Choice(desk.ids(text), "length") for text in ("low", "", "high")))
-    candidates = desk.translator.reply(desk.prepare(endpoint, **body, n=3), [sampled]).body
+    candidates = desk.translator.reply(desk.prepare(endpoint, **body, n=3), [sampled])
     judge = desks["reward"]
-    row, records = ParsedRow(0, 1, None, None, endpoint, body), [{"reply": candidates}]
-    [ask] = best_of_n.SCORE_CHOICES.ask(row, records)
-    scores = judge.translator.reply(
-        judge.prepare(ask.endpoint, **ask.body), [pooled(-1), pooled(0), pooled(2)]
-    )
-    records = best_of_n.SCORE_CHOICES.apply(row, records, [scores]).records
-    [ranked] = best_of_n.RANK_CHOICES.apply(row, records, []).records
-    best = ChatCompletion.model_validate(ranked["reply"])
+    row = ParsedRow(0, 1, None, None, endpoint, body)
+    flow = Flow("best_of_n", stages_for("best_of_n", "m", {"n": 3, "reward_model": "judge"}), {})
+    passage = Passage(flow, Cells(row, flow.cells_of(row), Settings()), 0, None)
+    passage.answer([candidates])
+    prepared = [judge.prepare(ask.endpoint, **ask.body) for ask in passage.asks()]
+    passage.answer([*map(judge.translator.reply, prepared, [[pooled(-1)], [pooled(0)], [pooled(2)]])])
+    passage.go_on("judge")
+    best = ChatCompletion.model_validate(passage.result()["reply"])
     assert [(choice.index, choice.message.content, choice.score) for choice in best.choices] == [
         (0, "high", 2),
         (1, "", 0),

@@ -52,6 +52,7 @@ export function jobPage(id) {
         [refusal, job.progress.notice].map((text) => text && html("p.notice.warn", { role: "alert" }, text)),
       ),
       html("section.card", figures(job), progressBar(job)),
+      html("div", runs && job.kind === "stages" && stagesCard(job)),
       html("div.columns", runs && [throughputCard(points), feed.histogramCard(job)]),
       html("div", errorsCard(job, errors)),
       html("div", warningsCard(job.warnings)),
@@ -107,6 +108,18 @@ function figures(job) {
     ["From cache", cached ? `${Math.round((100 * cached) / usage.input_tokens)}%` : null],
     ["Tokens out", usage.output_tokens ? short(usage.output_tokens) : null],
   ]);
+}
+
+function stagesCard(job) {
+  const cells = (stage, place) => [
+    `${place + 1} ${stage.op}`,
+    stage.provenance && [stage.model, html("small", `${stage.provenance.dtype} · ${stage.provenance.revision}`)],
+    ...[stage.records_in, stage.records_out, stage.dropped].map(count),
+    html(stage.failed ? "span.bad" : "span", count(stage.failed)),
+    short(stage.usage.total_tokens),
+  ];
+  const headers = ["Stage", "Model", "Records in", "Out", "Dropped", "Failed rows", "Tokens"];
+  return card("Stages", null, table("stages", headers, job.stages.map(cells)));
 }
 
 // The API gives running totals at uneven times. The chart wants a rate for each of some even steps.

@@ -30,8 +30,11 @@ export function resultFeed(id) {
 
   function histogramCard(job) {
     const title =
-      { generation: "Answer length, in tokens", embedding: "Input length, in tokens" }[job.kind] ??
-      "Reward scores";
+      {
+        generation: "Answer length, in tokens",
+        embedding: "Input length, in tokens",
+        stages: "Records in a row",
+      }[job.kind] ?? "Reward scores";
     const note = sampled > 0 && `${sampled < total ? "first " : ""}${plural(sampled, "row")}`;
     return card(title, note, values.length ? histogram(title, values) : empty("No answers yet."));
   }
@@ -61,6 +64,7 @@ const scores = (body) =>
   (body.choices ?? body.data ?? body.results).map((item) => item.score ?? item.relevance_score);
 
 function measures(job, body) {
+  if (job.kind === "stages") return body.records.length;
   if (job.kind === "embedding") return body.usage.prompt_tokens;
   if (job.kind === "generation")
     return Math.round(
@@ -89,6 +93,7 @@ function prompt({ input, columns }) {
 function answer(result) {
   const body = result.response?.body;
   if (!succeeded(result)) return html("span.bad", (body ?? result).error.message);
+  if (body.records) return records(body.records, result.columns);
   if (body.output) return text(plain(body.output));
   const candidates = result.input?.responses ?? [result.input?.documents ?? result.input?.text_2].flat();
   return (body.choices ?? body.data ?? body.results).map((item) => {
@@ -98,6 +103,20 @@ function answer(result) {
     const said = item.message?.tool_calls ?? item.message?.content ?? item.text ?? candidates[item.index];
     return html("div.answer", label && html("code.score", label), text(plain(said)));
   });
+}
+
+// What the stages added to each of the first records.
+function records(all, columns) {
+  const cell = (value) =>
+    Array.isArray(value) && typeof value[0] === "number" ? vector(value) : value?.trim ? value : JSON.stringify(value);
+  const added = (record) =>
+    Object.entries(record)
+      .filter(([name]) => !(name in columns || name.replace("input.", "") in columns) || `input.${name}` in record)
+      .map(([name, value]) => `${name}: ${cell(value)}`);
+  return [
+    all.slice(0, SHOWN_ROWS).map((record) => html("div.answer", text(added(record).join("\n")))),
+    (!all.length || all.length > SHOWN_ROWS) && html("small", plural(all.length, "record")),
+  ];
 }
 
 const decimal = (value) => value.toFixed(3);

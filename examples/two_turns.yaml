@@ -1,0 +1,2 @@
+- {op: generate, model: chat, template: "{turns[0]}", output: first}
+- {op: generate, model: chat, template: "{turns[1]}", output: second, continues: first}
