@@ -61,7 +61,8 @@ def test_a_failed_row_names_its_stage_and_a_retry_starts_there(each_database):
     assert (error["stage"], error["code"]) == (2, "wrong_type")
     assert error["message"].startswith("line 2: stage 2 (keep): ")
     assert counts(job) == [(3, 12, 0, 0), (12, 4, 4, 1), (4, 4, 0, 0)]
-    assert counts(again := retried(api, job)) == [(0, 0, 0, 0), (4, 0, 0, 1), (0, 0, 0, 0)]
+    again = retried(api, job)
+    assert counts(again) == [(0, 0, 0, 0), (4, 0, 0, 1), (0, 0, 0, 0)]
 
     stages = [generate(), {"op": "keep", "column": "level", "one_of": [2, "high"]}, score()]
     mended = retried(api, again, stages=stages)

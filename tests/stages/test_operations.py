@@ -13,7 +13,7 @@ from batchyard.translation.tokenizer import Tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.staged import ROWS, SEED, counts, embed, generate, lines, ran, records, score, split
-from support.stand_in import StandIn, hub_tokenizer_files, tokenizer_files
+from support.stand_in import StandIn, StandInEngine, hub_tokenizer_files, tokenizer_files
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=300)
 DIGIT = {"op": "extract", "column": "a", "pattern": "^[0-3]", "output": "d"}  # null for most answers
@@ -117,7 +117,7 @@ def test_keep_tells_types_apart_but_reads_what_a_text_spells(api, condition, kep
 
 
 def test_a_vote_keeps_the_first_of_the_commonest_and_nulls_do_not_win(api):
-    rows = [{"q": str(number)} for number in range(12)]
+    rows = [{"q": str(number)} for number in range(30)]
     every = records(api, generate(6), DIGIT, inputs=rows)
     voted = records(api, generate(6), DIGIT, {"op": "vote", "column": "d", "output": "s"}, inputs=rows)
     for row, [winner] in zip(every, voted, strict=True):
@@ -171,7 +171,7 @@ def test_chunks_cover_the_text_and_fit_when_they_are_tokenized_alone(name):
         assert all(a < c <= b and (overlap or b == c) for (a, b), (c, _) in pairwise(found))
 
     check()
-    text = "one two three four five six seven eight nine ten"
+    text = "one two three four five six seven eight nine men"
     assert [text[start:end].split() for start, end in chunks(text, tokenizer.spans, 4, 1)] == [
         text.split()[start : start + 4] for start in (0, 3, 6)
     ]
@@ -179,13 +179,15 @@ def test_chunks_cover_the_text_and_fit_when_they_are_tokenized_alone(name):
 
 @pytest.mark.parametrize("scale", ["raw", "unit"])
 def test_pool_is_the_mean_of_the_vectors_of_a_plain_job(api, monkeypatch, scale):
-    def answer(engine, request, prompt, real=type(StandIn()(None)).answer):
+    real = StandInEngine.answer
+
+    def answer(engine, request, prompt):
         pooled = real(engine, request, prompt)
         pooled.values[0] = 1
         pooled.values[:] /= np.linalg.norm(pooled.values) if scale == "unit" else 1
         return pooled
 
-    monkeypatch.setattr(type(StandIn()(None)), "answer", answer)
+    monkeypatch.setattr(StandInEngine, "answer", answer)
     rows = [{"text": "0123456789", "id": 1}]
     pieces = api.bodies(api.ran(model="embed", inputs=[{"text": text} for text in ("0123", "3456", "6789")]))
     vectors = [body["data"][0]["embedding"] for body in pieces]
