@@ -16,7 +16,7 @@ from support.staged import ROWS, SEED, counts, embed, generate, lines, ran, reco
 from support.stand_in import StandIn, StandInEngine, hub_tokenizer_files, tokenizer_files
 
 quick = settings(derandomize=True, deadline=None, database=None, max_examples=300)
-DIGIT = {"op": "extract", "column": "a", "pattern": "^[0-3]", "output": "d"}  # null for most answers
+DIGIT = {"op": "extract", "column": "a", "pattern": "([0-3])[a-c]", "output": "d"}  # null for most answers
 
 
 def user(text):
