@@ -1,8 +1,11 @@
 """Runs one workload on one system, in a process of its own: contenders.py NAME WORKLOAD.json REPORT.json
 
-Each contender loads its model and yields a function from rows to outputs, which is timed with its tokenizing.
+It takes a turn for each line of its input. Each time, a contender starts with an empty cache and yields a
+function from rows to outputs, which is timed with its tokenizing.
 """
 
+import functools
+import gc
 import json
 import socket
 import subprocess
@@ -14,7 +17,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from workloads import Workload
+from workloads import ONNX_INT8, Workload
 
 Run = Callable[[list[Any]], list[Any]]
 
@@ -28,12 +31,12 @@ def encode(tokenizer: Any, work: Workload, rows: list[Any]) -> list[list[int]]:
 
 
 @contextmanager
-def engine(work: Workload) -> Iterator[Run]:
+def engine(work: Workload, **options: Any) -> Iterator[Run]:
     from batchyard.engine.engine import Engine
     from batchyard.engine.model_info import EngineOptions
     from batchyard.engine.requests import Request, Sampling
 
-    loaded = Engine.load(EngineOptions(work.model, device="cpu", dtype=work.dtype))
+    loaded = Engine.load(EngineOptions(work.model, device="cpu", dtype=work.dtype, **options))
     stops = frozenset(loaded.info.stop_token_ids)
     sampling = Sampling(work.max_tokens, temperature=0, stop_token_ids=stops) if work.max_tokens else None
 
@@ -49,7 +52,7 @@ def engine(work: Workload) -> Iterator[Run]:
 
 
 @contextmanager
-def service(work: Workload, one_row_jobs: bool = False) -> Iterator[Run]:
+def service(work: Workload, *more_flags: str, one_row_jobs: bool = False) -> Iterator[Run]:
     """`batchyard serve`, from the first submission until the last result has been downloaded."""
     import httpx2
 
@@ -79,7 +82,7 @@ def service(work: Workload, one_row_jobs: bool = False) -> Iterator[Run]:
             return client.get("/ready", params={"model": "model"}).is_success
         return False
 
-    flags = ["--port", str(port), "--device", "cpu", "--dtype", work.dtype, "--data-dir"]
+    flags = ["--port", str(port), "--device", "cpu", "--dtype", work.dtype, *more_flags, "--data-dir"]
     with tempfile.TemporaryDirectory() as data:
         server = subprocess.Popen(
             [sys.executable, "-m", "batchyard", "serve", f"model={work.model}", *flags, data]
@@ -145,32 +148,74 @@ def sentence_transformers(work: Workload) -> Iterator[Run]:
 
 
 @contextmanager
+def onnxruntime_int8(work: Workload) -> Iterator[Run]:
+    """The embedder as ONNX Runtime's dynamic quantisation left it, sorted by length, in batches of 32."""
+    import numpy as np
+    import onnxruntime
+    import transformers
+    from huggingface_hub import hf_hub_download
+
+    session = onnxruntime.InferenceSession(hf_hub_download(*ONNX_INT8))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(work.model)
+
+    def run(rows: list[Any]) -> list[Any]:
+        order, outputs = sorted(range(len(rows)), key=lambda row: len(rows[row])), {}
+        for batch in (order[start : start + 32] for start in range(0, len(order), 32)):
+            inputs = tokenizer([rows[row] for row in batch], padding=True, return_tensors="np")
+            sums = (session.run(None, dict(inputs))[0] * inputs.attention_mask[..., None].astype("f")).sum(1)
+            outputs.update(zip(batch, (sums / np.linalg.norm(sums, axis=1)[:, None]).tolist(), strict=True))
+        return [outputs[row] for row in range(len(rows))]
+
+    yield run
+
+
+@contextmanager
 def vllm(work: Workload) -> Iterator[Run]:
     """Compiled, with prefix caching, as it is by default."""
-    from vllm import LLM, SamplingParams
+    from vllm import PoolingParams, SamplingParams
 
+    llm = _load_vllm(work.kind, work.model, work.dtype)
+    llm.reset_prefix_cache()
     if work.kind == "embedding":
-        llm = LLM(work.model, dtype=work.dtype, runner="pooling")
         yield lambda rows: [result.outputs.embedding for result in llm.embed(rows, use_tqdm=False)]
+    elif work.kind == "reward":
+
+        def score(rows: list[Any]) -> list[Any]:
+            prompts = [{"prompt_token_ids": ids} for ids in encode(llm.get_tokenizer(), work, rows)]
+            results = llm.classify(
+                prompts, pooling_params=PoolingParams(use_activation=False), use_tqdm=False
+            )
+            return [result.outputs.probs for result in results]
+
+        yield score
     else:
-        llm = LLM(work.model, dtype=work.dtype, max_model_len=2048, max_num_seqs=128)
         greedy = SamplingParams(temperature=0, max_tokens=work.max_tokens)
         yield lambda rows: [result.outputs[0].text for result in llm.chat(rows, greedy, use_tqdm=False)]
 
 
+@functools.cache
+def _load_vllm(kind: str, model: str, dtype: str) -> Any:
+    from vllm import LLM
+
+    limits = {} if kind == "embedding" else {"max_model_len": 2048, "max_num_seqs": 128}
+    return LLM(model, dtype=dtype, runner="auto" if kind == "generation" else "pooling", **limits)
+
+
 CONTENDERS = {
     "engine": engine,
+    "engine-no-reproducible": lambda work: engine(work, reproducible=False),
     "service": service,
+    "service-int8": lambda work: service(work, "--quantize", "int8"),
     "service-one-row-jobs": lambda work: service(work, one_row_jobs=True),
     "transformers": plain_transformers,
     "sentence-transformers": sentence_transformers,
+    "onnxruntime-int8": onnxruntime_int8,
     "vllm": vllm,
 }
 
 
-def main(name: str, workload: str, report: str) -> None:
-    work = Workload(*json.loads(Path(workload).read_bytes()))
-    greetings = [f"Answer {word}." for word in ("yes", "no")]
+def take_turn(name: str, work: Workload) -> dict[str, Any]:
+    greetings: list[Any] = [f"Answer {word}." for word in ("yes", "no")]
     with CONTENDERS[name](work) as run:
         run(
             greetings
@@ -179,8 +224,15 @@ def main(name: str, workload: str, report: str) -> None:
         )
         started = time.perf_counter()
         outputs = run(work.rows)
-        seconds = time.perf_counter() - started
-    Path(report).write_text(json.dumps({"seconds": seconds, "outputs": outputs}))
+        return {"seconds": time.perf_counter() - started, "outputs": outputs}
+
+
+def main(name: str, workload: str, report: str) -> None:
+    work, draft = Workload(*json.loads(Path(workload).read_bytes())), Path(f"{report}.draft")
+    for _ in sys.stdin:
+        draft.write_text(json.dumps(take_turn(name, work)))
+        gc.collect()
+        draft.replace(report)
 
 
 if __name__ == "__main__":

@@ -7,14 +7,16 @@ the number type is the same on every side, and model load is left out.
 """
 
 import argparse
+import importlib.util
 import itertools
 import json
 import os
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +27,8 @@ import transformers
 from batchyard.engine.kernels import cpu
 from batchyard.engine.loading.devices import default_dtype, usable_cores
 from contenders import encode
-from workloads import PEERS, Workload, build
+from scipy.stats import spearmanr
+from workloads import PEERS, Workload, build, sts_pairs
 
 
 class Trial(NamedTuple):
@@ -52,22 +55,40 @@ def vllm_environment(python: Path) -> dict[str, str]:
     }
 
 
-def run_trial(name: str, scratch: Path, vllm: Path | None) -> Trial:
-    python, extra = (vllm, vllm_environment(vllm)) if name == "vllm" and vllm else (sys.executable, {})
-    script, log, peak = Path(__file__).with_name("contenders.py"), scratch / "log", 0
-    (saved := scratch / "report.json").unlink(missing_ok=True)
-    with log.open("wb") as sink:
-        command = [python, script, name, scratch / "workload.json", saved]
-        process = psutil.Popen(command, env=os.environ | extra, stdout=sink, stderr=sink)
-        while process.poll() is None:
+class Contender:
+    """Its process waits between its turns, so that it imports and compiles only once."""
+
+    def __init__(self, name: str, scratch: Path, vllm: Path | None) -> None:
+        python, extra = (vllm, vllm_environment(vllm)) if name == "vllm" and vllm else (sys.executable, {})
+        self._name, self._log, self._saved = name, scratch / f"{name}.log", scratch / f"{name}.json"
+        script = Path(__file__).with_name("contenders.py")
+        with self._log.open("wb") as sink:
+            command = [python, script, name, scratch / "workload.json", self._saved]
+            self._process = psutil.Popen(
+                command, env=os.environ | extra, stdin=subprocess.PIPE, stdout=sink, stderr=sink, bufsize=0
+            )
+
+    def take_turn(self) -> Trial:
+        self._saved.unlink(missing_ok=True)
+        self._process.stdin.write(b"\n")
+        peak = 0
+        while not self._saved.exists():
+            if self._process.poll() is not None:
+                sys.exit(f"{self._name} failed:\n{self._log.read_text(errors='replace')[-4000:]}")
             with suppress(psutil.Error):
-                peak = max(
-                    peak, sum(one.memory_info().rss for one in [process, *process.children(recursive=True)])
-                )
-            time.sleep(0.5)
-    if not saved.exists():  # not the exit code: vLLM sometimes aborts while it shuts down
-        sys.exit(f"{name} failed:\n{log.read_text(errors='replace')[-4000:]}")
-    return Trial(**json.loads(saved.read_bytes()), peak_bytes=peak)
+                family = [self._process, *self._process.children(recursive=True)]
+                peak = max(peak, sum(one.memory_info().rss for one in family))
+            time.sleep(1)
+        return Trial(**json.loads(self._saved.read_bytes()), peak_bytes=peak)
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+def spearman(work: Workload, vectors: list[Any], data: Path) -> float:
+    """Between the cosines of STS's pairs and people's scores."""
+    of, pairs = dict(zip(work.rows, np.array(vectors), strict=True)), sts_pairs(data)
+    return spearmanr([of[a] @ of[b] for a, b, _ in pairs], [float(score) for *_, score in pairs]).statistic
 
 
 def agreement(work: Workload, ours: list[Any], theirs: list[Any]) -> str:
@@ -118,7 +139,7 @@ def least_flops(work: Workload, outputs: list[Any]) -> tuple[float, int]:
     ), generated
 
 
-def report(name: str, work: Workload, trials: dict[str, list[Trial]], rate: float) -> None:
+def report(name: str, work: Workload, trials: dict[str, list[Trial]], rate: float, data: Path) -> None:
     outputs = next(iter(trials.values()))[0].outputs
     flops, generated = least_flops(work, outputs)
     medians = {
@@ -133,10 +154,13 @@ def report(name: str, work: Workload, trials: dict[str, list[Trial]], rate: floa
         )
         peak = max(trial.peak_bytes for trial in trials[contender])
         each = ", ".join(f"{trial.seconds:.1f}" for trial in trials[contender])
+        own = trials[contender][0].outputs
+        notes = [] if "int8" in contender else [agreement(work, outputs, own)]
+        notes += [f"Spearman {spearman(work, own, data):.4f}"] if work.kind == "embedding" else []
         print(
-            f"  {contender:22}{seconds:7.1f} s{speed:>16}{seconds / next(iter(medians.values())):6.2f} x"
+            f"  {contender:24}{seconds:7.1f} s{speed:>16}{seconds / next(iter(medians.values())):6.2f} x"
             f"{flops / rate / seconds:5.0%} of the limit{peak / 1e9:5.1f} GB"
-            f"  {agreement(work, outputs, trials[contender][0].outputs)} ({each} s)",
+            f"  {', '.join(notes)} ({each} s)",
             flush=True,
         )
 
@@ -151,6 +175,7 @@ def main() -> None:
     parser.add_argument("--skip", nargs="*", default=[], help="contenders to leave out")
     flags = parser.parse_args()
     skipped = {*flags.skip, *([] if flags.vllm else ["vllm"])}
+    skipped |= set() if importlib.util.find_spec("onnxruntime") else {"onnxruntime-int8"}
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     rate = matrix_rate(flags.dtype)
@@ -158,12 +183,15 @@ def main() -> None:
     for name in flags.workloads:
         ours = ["service"] if name == "small-jobs" else ["engine", "service"]
         trials: dict[str, list[Trial]] = {one: [] for one in [*ours, *PEERS[name]] if one not in skipped}
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, ExitStack() as exits:
             work = build(name, flags.data, flags.dtype, Path(folder))
             Path(folder, "workload.json").write_text(json.dumps(work))
-            for contender in list(trials) * flags.repeats:
-                trials[contender].append(run_trial(contender, Path(folder), flags.vllm))
-            report(name, work, trials, rate)
+            contenders = {
+                one: exits.enter_context(closing(Contender(one, Path(folder), flags.vllm))) for one in trials
+            }
+            for one in list(trials) * flags.repeats:
+                trials[one].append(contenders[one].take_turn())
+            report(name, work, trials, rate, flags.data)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+ONNX_INT8 = ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
 PEERS = {
-    "chat": ["transformers", "vllm"],
+    "chat": ["engine-no-reproducible", "transformers", "vllm"],
     "few-shot": ["vllm"],
-    "moe": ["vllm"],
-    "hybrid": ["vllm"],
-    "embed": ["sentence-transformers", "vllm"],
-    "reward": ["transformers"],
+    "moe": ["engine-no-reproducible", "vllm"],
+    "hybrid": ["engine-no-reproducible", "vllm"],
+    "embed": ["sentence-transformers", "vllm", "service-int8", "onnxruntime-int8"],
+    "reward": ["transformers", "vllm"],
     "small-jobs": ["service-one-row-jobs"],
 }
 _SEEDED = {"num_hidden_layers": 12, "hidden_size": 768, "intermediate_size": 2048}
@@ -58,13 +59,18 @@ def build(name: str, data: Path, dtype: str, scratch: Path, chat_rows: int = 128
             prompts = [f"{prefixes[row % 4]}Question: {questions[row]}\nAnswer:" for row in range(64)]
             return Workload("generation", GENERATOR, dtype, [_turns(prompt) for prompt in prompts], 64)
         case "embed":
-            with (data / "stsb-en-test.csv").open(encoding="utf-8", newline="") as file:
-                sentences = [sentence for row in csv.reader(file) for sentence in row[:2]]
+            sentences = [sentence for row in sts_pairs(data) for sentence in row[:2]]
             return Workload("embedding", EMBEDDER, dtype, list(dict.fromkeys(sentences + questions)))
         case "reward":
             rows = [_turns(questions[row // 4], problems[row]["answer"]) for row in range(96)]
             return Workload("reward", _reward_model(scratch), dtype, rows)
     raise ValueError(name)
+
+
+def sts_pairs(data: Path) -> list[list[str]]:
+    """Two sentences, and how alike people found them."""
+    with (data / "stsb-en-test.csv").open(encoding="utf-8", newline="") as file:
+        return list(csv.reader(file))
 
 
 def _turns(*texts: str) -> list[dict[str, str]]:

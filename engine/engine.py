@@ -8,7 +8,7 @@ from dataclasses import replace
 import torch
 
 from .backends import build_stepper
-from .kernels import choose_kernels, reproducing_is_cheap
+from .kernels import choose_kernels, choose_steady, reproducing_is_cheap
 from .kernels.interface import Kernels
 from .loading.devices import release_freed_memory
 from .loading.loader import Loaded, load, packed_only
@@ -29,18 +29,23 @@ class Engine:
     """One model on one device. Use it from one thread."""
 
     def __init__(self, loaded: Loaded, options: EngineOptions, kernels: Kernels | None = None) -> None:
-        device, info = loaded.model.device, loaded.info
-        if options.reproducible is None:
-            options = replace(options, reproducible=info.backend == "packed" and reproducing_is_cheap(device))
-        kernels = kernels or choose_kernels(
-            device, getattr(torch, info.dtype), bool(options.reproducible), info.quantize
+        device, dtype, reproducible = (
+            loaded.model.device,
+            getattr(torch, loaded.info.dtype),
+            options.reproducible,
         )
+        if reproducible is None:
+            reproducible = (
+                not kernels and loaded.info.backend == "packed" and reproducing_is_cheap(device, dtype)
+            )
+        kernels = kernels or choose_kernels(device, dtype, reproducible, loaded.info.quantize)
+        steady = choose_steady(device, dtype) if reproducible else None
         self.tokenizer = loaded.tokenizer
         # transformers passes token types only where the tokenizer makes them.
         typed = self.tokenizer is None or "token_type_ids" in self.tokenizer.model_input_names
         self._token_types = getattr(loaded.model.config, "type_vocab_size", 0) if typed else 0
         with torch.inference_mode():
-            self._stepper, self._sampler, self.info = build_stepper(loaded, options, kernels)
+            self._stepper, self._sampler, self.info = build_stepper(loaded, options, kernels, steady)
         release_freed_memory()
         self._by_key: dict[int, Pending] = {}
         self._by_request: dict[Request, Pending] = {}

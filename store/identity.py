@@ -15,7 +15,7 @@ _READINGS = {
 _FLAGS = {
     "set_length": "--max-model-len",
     "own_code": "--trust-remote-code",
-}  # version 0.1 did not record them
+}
 
 
 def is_first_release(recorded: Recorded) -> bool:

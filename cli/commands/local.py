@@ -79,7 +79,8 @@ def verify(
     if not report.passed:
         say(f"The engine and transformers disagree on {model}. Try --backend padded.", "red")
         return 1
-    say(f"The engine agrees with transformers on {model}.", "green")
+    until = ", until its weights are rounded" if options.quantize else ""
+    say(f"The engine agrees with transformers on {model}{until}.", "green")
     return 0
 
 

@@ -7,6 +7,7 @@ import torch
 
 from ..kernels.checked import Checked
 from ..kernels.interface import Kernels
+from ..kernels.steady import Steady
 from ..loading.loader import Loaded
 from ..model_info import EngineOptions, ModelInfo
 from ..sampling.sampler import Sampler
@@ -18,15 +19,15 @@ from .whole import WholeStepper
 
 
 def build_stepper(
-    loaded: Loaded, options: EngineOptions, kernels: Kernels
+    loaded: Loaded, options: EngineOptions, kernels: Kernels, steady: Steady | None
 ) -> tuple[Stepper, Sampler, ModelInfo]:
     """Also the model's facts, with any limit that its cache sets. Each kernel is checked on the way."""
     info = loaded.info
-    checked = Checked(kernels, loaded.model.device, getattr(torch, info.dtype))
+    checked = Checked(kernels, loaded.model.device, getattr(torch, info.dtype), quantized=bool(info.quantize))
     if info.kind == "generation":
         checked.try_choosing(info.vocab_size)
     sampler = Sampler(cast(Kernels, checked), loaded.tokenizer, info, loaded.rules)
-    packed = Packed(loaded, cast(Kernels, checked)) if info.backend == "packed" else None
+    packed = Packed(loaded, cast(Kernels, checked), steady) if info.backend == "packed" else None
     checked.finish()
     backend, info = packed.start(options, sampler) if packed else (_padded(loaded, options, sampler), info)
     return backend, sampler, info

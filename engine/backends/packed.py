@@ -12,6 +12,7 @@ from ..cache.cache import Cache
 from ..cache.memory import Limits, Room
 from ..kernels.checked import describe
 from ..kernels.interface import Kernels
+from ..kernels.steady import Steady
 from ..loading.loader import Loaded
 from ..model_info import EngineOptions, ModelError, ModelInfo
 from ..networks.families import Family, family_of, is_causal
@@ -34,7 +35,7 @@ log = logging.getLogger(__name__)
 class Packed:
     """Raises Obstacle, having taken the model apart, if that turns out to need the padded back end."""
 
-    def __init__(self, loaded: Loaded, kernels: Kernels) -> None:
+    def __init__(self, loaded: Loaded, kernels: Kernels, steady: Steady | None = None) -> None:
         model, info = loaded.model, loaded.info
         family = family_of(model.config) or Family(listed=False)  # a wrapper may load as its text model alone
         self._config, self._info = model.config, info
@@ -50,6 +51,9 @@ class Packed:
                 pooler = pooler and _after(plain, pooler)
             elif not loaded.pooler:
                 plain = pooler.head
+            if steady:
+                self._model, plain = self._model.steadied(steady), steady.around(plain)
+                pooler = pooler and pooler.through(steady.around)
             self._head: Head | Pooler = pooler or plain
             self._whole = pooler is not None and not (
                 is_causal(model.config) and pooler.modes == ("lasttoken",)
@@ -68,7 +72,9 @@ class Packed:
             assert isinstance(head, Pooler)
             memories = layout.allocate(0, 0, model.device)
             backend = WholeStepper(
-                lambda rows: head(model.forward_whole(rows, memories), rows), take_in_order, *limits
+                lambda rows: head(model.forward_whole(rows, memories, head.read_tokens(rows)), rows),
+                take_in_order,
+                *limits,
             )
             memory.hold_step(self._config, self._info, limits, model.device)
             return backend, self._info

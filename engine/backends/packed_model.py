@@ -1,15 +1,19 @@
 """A network, with what it takes to pack a step for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from ..cache.layout import Layout, Memory
 from ..kernels.interface import Kernels, StepTokens
+from ..kernels.steady import Steady
+from ..kernels.transfers import upload
 from ..loading.loader import Loaded
 from ..networks.families import Family, short_length, text_body
+from ..networks.hooked import Hooked
 from ..networks.steps import Network, PackedStep, survey
 from ..requests import Request
 from .packing import Tilings, choose_tilings, pack_whole, send
@@ -41,9 +45,22 @@ class PackedModel:
             device,
         )
 
-    def forward(self, batches: list[StepTokens], memories: list[Memory]) -> Tensor:
-        return self.network(PackedStep(self.kernels, batches, memories))
+    def steadied(self, steady: Steady) -> Self:
+        return (
+            replace(self, network=steady.around(self.network)) if isinstance(self.network, Hooked) else self
+        )
 
-    def forward_whole(self, requests: list[Request], memories: list[Memory]) -> Tensor:
+    def forward(
+        self, batches: list[StepTokens], memories: list[Memory], read: list[int] | None = None
+    ) -> Tensor:
+        """Given `read`, only those tokens' states are right."""
+        few = read is not None and len(read) < len(batches[0].token_ids)
+        return self.network(
+            PackedStep(self.kernels, batches, memories, upload(read, np.int64, self.device) if few else None)
+        )
+
+    def forward_whole(
+        self, requests: list[Request], memories: list[Memory], read: list[int] | None = None
+    ) -> Tensor:
         batches = pack_whole(requests, self.layout, self.tilings, self.short_length)
-        return self.forward(send(batches, self.device), memories)
+        return self.forward(send(batches, self.device), memories, read)

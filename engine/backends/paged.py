@@ -55,7 +55,7 @@ class PagedStepper:
         is one wasted token for each sequence that stops early.
         """
         chunks = self._scheduler.next_step()
-        hidden = self._runner.run(chunks) if chunks else None
+        hidden = self._runner.run(chunks, _read_tokens(chunks)) if chunks else None
         self._collect()
         if hidden is not None:
             self._in_flight = self._launch_heads(chunks, hidden)
@@ -143,6 +143,15 @@ class PagedStepper:
         """A NaN reaches earlier tokens too (0 times NaN), so it may have come in another row's pages."""
         if not self._scheduler.distrust(chunk.seat):
             chunk.sequence.pending.finish(NOT_FINITE)
+
+
+def _read_tokens(chunks: list[Chunk]) -> list[int]:
+    """Those of the step's tokens whose last states a head may read."""
+    read, end = [], 0
+    for chunk in chunks:
+        start, end = end, end + chunk.end - chunk.start
+        read += range(start if chunk.sequence.scores_prompt else end - 1, end)
+    return read
 
 
 def _rows(hidden: Tensor, indices: list[int]) -> Tensor:

@@ -18,18 +18,18 @@ class Runner:
         self._memories = memories
         self._drawn = torch.zeros(max_sequences, dtype=torch.int32, device=model.device)
 
-    def run(self, chunks: list[Chunk]) -> Tensor:
-        """The chunks' hidden states, valid until the next call."""
+    def run(self, chunks: list[Chunk], read: list[int] | None = None) -> Tensor:
+        """The chunks' hidden states, or at least those of the tokens in `read`. Valid until the next call."""
         batches = pack_chunks(chunks, self.model.layout, self.model.tilings)
         if self.graphs and self.graphs.fits(batches):
             return self.graphs.run(batches)
-        return self.forward(send(batches, self.model.device))
+        return self.forward(send(batches, self.model.device), read)
 
     def remember(self, tokens: Tensor) -> None:
         """Keep the tokens just drawn, so that the next step can use them before the host has seen them."""
         self._drawn[: len(tokens)] = tokens
 
-    def forward(self, batches: list[StepTokens]) -> Tensor:
+    def forward(self, batches: list[StepTokens], read: list[int] | None = None) -> Tensor:
         ids = batches[0].token_ids
         ids = torch.where(ids < 0, self._drawn.index_select(0, (-1 - ids).clamp_(min=0)), ids)
-        return self.model.forward([batch._replace(token_ids=ids) for batch in batches], self._memories)
+        return self.model.forward([batch._replace(token_ids=ids) for batch in batches], self._memories, read)

@@ -11,13 +11,16 @@ import torch
 from ..model_info import ModelError, Quantization
 from . import twins
 from .interface import Kernels
+from .steady import Steady
 
 log = logging.getLogger(__name__)
 
 
-def reproducing_is_cheap(device: torch.device) -> bool:
+def reproducing_is_cheap(device: torch.device, dtype: torch.dtype) -> bool:
     """Where that has been measured."""
-    return device.type == "cpu" and platform.machine() == "x86_64"
+    from . import cpu
+
+    return device.type == "cpu" and platform.machine() == "x86_64" and not cpu.obstacle(dtype)
 
 
 def choose_kernels(
@@ -31,11 +34,23 @@ def choose_kernels(
         from . import cpu
 
         if (obstacle := cpu.obstacle(dtype)) is None:
-            return cast(Kernels, cpu)
-        if quantize:
-            raise ModelError(f"--quantize needs our own kernels, but {obstacle}")
-        log.warning("using the slower torch kernels, whose last bits depend on the batch: %s", obstacle)
+            how = cpu.Arithmetic(reproducible, quantize)
+            return _with(
+                cpu,
+                tiling=partial(cpu.tiling, reproducible=reproducible),
+                linear=partial(cpu.linear, how=how),
+                experts=partial(cpu.experts, how=how),
+            )
+        log.warning("using the slower torch kernels: %s", obstacle)
+    if reproducible or quantize:
+        flag = "--reproducible" if reproducible else "--quantize"
+        raise ModelError(f"{flag} needs our own kernels, for CUDA or for a CPU with g++")
     return cast(Kernels, twins)
+
+
+def choose_steady(device: torch.device, dtype: torch.dtype) -> Steady:
+    kernels = choose_kernels(device, dtype, reproducible=True)
+    return Steady(kernels.linear, getattr(kernels, "STEADY", {}))
 
 
 def _with(kernels: ModuleType, **changed: Any) -> Kernels:

@@ -30,11 +30,14 @@ _STEPWISE = (
 class Checked:
     """On a CPU a faulty kernel gives way to its twin. On a GPU the twins are too slow to serve."""
 
-    def __init__(self, kernels: Kernels, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, kernels: Kernels, device: torch.device, dtype: torch.dtype, quantized: bool = False
+    ) -> None:
         self.tiling = kernels.tiling
         self._trusted = {name: getattr(kernels, name) for name in (*_STEPWISE, "linear", "experts")}
         self._device, self._dtype = device, dtype
         self._tolerance = 1e-3 if dtype == torch.float32 else 4e-2  # of the largest value
+        self._tolerance = 0.2 if quantized else self._tolerance  # which still finds a wrong layout
         self._seen: set[object] = set()
         self._noise = torch.Generator().manual_seed(0)
         for name in _STEPWISE:

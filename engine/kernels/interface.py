@@ -32,9 +32,7 @@ class Gate:
     shift: float = 0.0
 
 
-After = (
-    Gate | Literal["gelu"] | None
-)  # a gate's first half of the columns gates the second; the GELU is exact
+After = Gate | Literal["gelu"] | None  # a gate halves the columns; the GELU is exact
 
 
 class Experts(NamedTuple):

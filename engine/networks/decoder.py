@@ -1,6 +1,7 @@
 """Llama and its relatives: transformers' weights, embeddings and RoPE tables, run through fused kernels."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.interface import Attention, Kernels, Norm
 from .linear import Linear
-from .steps import Step
+from .steps import Step, on_read
 from .swaps import gate_of, rms_norm_of
 
 
@@ -57,17 +58,20 @@ class Decoder:
         for layer, next_norm in zip(self._layers, self._next_norms, strict=True):
             qkv = layer.qkv.forward(x).unflatten(1, (heads + 2 * kv_heads, -1))
             kernels.rotate(qkv[:, : heads + kv_heads], heads, batch.positions, layer.angles, layer.qk_norms)
-            x = layer.out.forward(
-                step.attend(qkv.split_with_sizes((heads, kv_heads, kv_heads), 1), layer.attention)
-            )
-            if layer.after_attention:
-                x = kernels.normalize(x, layer.after_attention)
-            x = kernels.normalize(x, layer.before_mlp, residual)
-            x = layer.down.forward(layer.gated.forward(x))
-            if layer.after_mlp:
-                x = kernels.normalize(x, layer.after_mlp)
-            x = kernels.normalize(x, next_norm, residual)
+            x = step.attend(qkv.split_with_sizes((heads, kv_heads, kv_heads), 1), layer.attention)
+            rest = partial(self._after_attention, layer, next_norm)
+            x = on_read(step, rest, x, residual) if layer is self._layers[-1] else rest(x, residual)
         return x
+
+    def _after_attention(self, layer: _Layer, next_norm: Norm, x: Tensor, residual: Tensor) -> Tensor:
+        normalize = self._kernels.normalize
+        x = layer.out.forward(x)
+        if layer.after_attention:
+            x = normalize(x, layer.after_attention)
+        x = layer.down.forward(layer.gated.forward(normalize(x, layer.before_mlp, residual)))
+        if layer.after_mlp:
+            x = normalize(x, layer.after_mlp)
+        return normalize(x, next_norm, residual)
 
     def _fuse(self, layer: Any, angles: Tensor, window_in_config: bool, softcap: bool) -> _Layer:
         attention, mlp, kernels = layer.self_attn, layer.mlp, self._kernels

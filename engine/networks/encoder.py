@@ -1,5 +1,6 @@
 """BERT and its relatives: transformers' weights and embeddings, run through fused kernels."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from ..kernels.interface import Attention, Kernels, Norm, StepTokens
 from .linear import Linear
-from .steps import Step
+from .steps import Step, on_read
 
 
 class _Layer(NamedTuple):
@@ -41,11 +42,13 @@ class Encoder:
         x = kernels.normalize(tables.position_embeddings(self._positions(batch)), self._embedding_norm, x)
         for layer in self._layers:
             qkv = layer.qkv.forward(x).unflatten(1, (3, self._heads, -1)).unbind(1)
-            x = kernels.normalize(
-                layer.out.forward(step.attend(qkv, self._attention)), layer.after_attention, x
-            )
-            x = kernels.normalize(layer.down.forward(layer.up.forward(x)), layer.after_mlp, x)
+            mixed, rest = step.attend(qkv, self._attention), partial(self._after_attention, layer)
+            x = on_read(step, rest, mixed, x) if layer is self._layers[-1] else rest(mixed, x)
         return x
+
+    def _after_attention(self, layer: _Layer, mixed: Tensor, x: Tensor) -> Tensor:
+        x = self._kernels.normalize(layer.out.forward(mixed), layer.after_attention, x)
+        return self._kernels.normalize(layer.down.forward(layer.up.forward(x)), layer.after_mlp, x)
 
     def _positions(self, batch: StepTokens) -> Tensor:
         """RoBERTa counts from after its pad id, and does not count pad tokens."""

@@ -1,8 +1,9 @@
 """From last hidden states to embeddings and class logits."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -33,6 +34,25 @@ class Pooler:
             length -= 1
         return length
 
+    def read_tokens(self, requests: list[Request]) -> list[int] | None:
+        """Among the requests' tokens, end to end, the only ones whose states count. None for all."""
+        if self.modes not in (("cls",), ("lasttoken",)):
+            return None
+        starts = accumulate((len(request.token_ids) for request in requests), initial=0)
+        return [
+            start + self._offset(self.modes[0], one) for start, one in zip(starts, requests, strict=False)
+        ]
+
+    def through(self, wrap: Callable[[Head], Head]) -> Self:
+        return replace(self, head=wrap(self.head), token_head=self.token_head and wrap(self.token_head))
+
+    def _offset(self, mode: str, request: Request) -> int:
+        return (
+            min(request.pool_from, len(request.token_ids) - 1)
+            if mode == "cls"
+            else self.read_length(request) - 1
+        )
+
     def __call__(self, hidden: Tensor, requests: list[Request]) -> Tensor:
         """`hidden` holds the requests' tokens end to end. With no modes, it has one state a request."""
         if not self.modes:
@@ -45,9 +65,7 @@ class Pooler:
         pooled = []
         for mode in self.modes:
             if mode in ("cls", "lasttoken"):
-                offsets = (
-                    skipped if mode == "cls" else [self.read_length(request) - 1 for request in requests]
-                )
+                offsets = [self._offset(mode, request) for request in requests]
                 pooled.append(hidden[upload(starts + offsets, np.int64, hidden.device)].float())
                 continue
             counts = lengths - skipped

@@ -1,5 +1,6 @@
 """The general route: transformers' own forward pass, on packed tokens, with our attention and kernels."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -8,7 +9,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from ..kernels.interface import Attention, Kernels
 from .attentions import Mask, read_attention
-from .steps import Now, Obstacle, Step, Survey
+from .steps import Now, Obstacle, Step, Survey, on_read
 from .swaps import swap_modules
 
 # transformers builds no mask for the first, which has no function for it. The second's shows its rule.
@@ -30,6 +31,9 @@ class Hooked:
         body.config.use_cache = False
         body.warn_if_padding_and_no_attention_mask = lambda *_: None  # which would search the ids on the host
         swap_modules(body, kernels, self._now)
+        last: Any = getattr(body, "layers", [None])[-1]
+        if hasattr(last, "mlp"):
+            last.mlp.forward = _OnRead(last.mlp.forward, self._now)
         for module in body.modules():
             module.packed_network = self
 
@@ -76,6 +80,20 @@ class Hooked:
             values = functional.pad(values, (0, size - value_size))
         out = self._now.step.attend(tuple(_by_token(x) for x in (queries, keys, values)), *call)
         return out.view(1, len(out), -1, size)[..., :value_size].contiguous(), None
+
+
+class _OnRead:
+    """The last layer's MLP or experts, on the tokens that are read. The survey shows whether it can be."""
+
+    def __init__(self, forward: Callable[..., Any], now: Now) -> None:
+        self._forward, self._now, self._plain = forward, now, False
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        if self._plain:
+            return on_read(self._now.step, lambda x: self._forward(x[None])[0], inputs[0][0])[None]
+        out = self._forward(*inputs, **named)
+        self._plain = not named and [getattr(x, "ndim", 0) for x in (*inputs, out)] == [3, 3]
+        return out
 
 
 def _by_token(x: Tensor) -> Tensor:

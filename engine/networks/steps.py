@@ -1,5 +1,6 @@
 """How a network reaches one step's tokens, and what its layers remember. Layers are known by their order."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 import torch
@@ -16,6 +17,7 @@ class Obstacle(Exception):
 
 class Step(Protocol):
     batch: StepTokens
+    read: Tensor | None  # the only tokens whose last states count, if not all do
 
     def attend(self, qkv: tuple[Tensor, ...], how: Attention, shared: int | None = None) -> Tensor:
         """[tokens, heads * head_size]. `shared` counts to the earlier attention whose keys these are."""
@@ -32,6 +34,14 @@ class Network(Protocol):
         """The last hidden states, [tokens, width]."""
 
 
+def on_read(step: Step, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """For work on each token alone, past the last attention. A token that nobody reads gets zeros."""
+    if step.read is None:
+        return function(*inputs)
+    out = function(*(x.index_select(0, step.read) for x in inputs))
+    return out.new_zeros((len(inputs[0]), *out.shape[1:])).index_copy_(0, step.read, out)
+
+
 class Now:
     """The step that a network is running, for modules that transformers calls without it."""
 
@@ -39,7 +49,10 @@ class Now:
 
 
 class PackedStep:
-    def __init__(self, kernels: Kernels, batches: list[StepTokens], memories: list[Memory]) -> None:
+    def __init__(
+        self, kernels: Kernels, batches: list[StepTokens], memories: list[Memory], read: Tensor | None = None
+    ) -> None:
+        self.read = read
         self.batch = batches[0]
         self._kernels = kernels
         self._batches = batches
@@ -72,6 +85,7 @@ class Survey:
         self.batch = StepTokens._make(
             [torch.zeros(1, dtype=torch.int32, device=device)] * len(StepTokens._fields)
         )
+        self.read: Tensor | None = None
         self.specs: list[Spec] = []
         self._attentions: list[tuple[int, Paged]] = []
 

@@ -12,7 +12,7 @@ from ..loading.files import ModelFiles
 from ..loading.transformer import explained, read_transformer
 from ..model_info import Dtype, EngineOptions, ModelError, ModelInfo
 from ..requests import Failed, Generated, Pooled, Request, Result, Sampling
-from .checks import Check, Outcome, same_answers, same_ids
+from .checks import Check, Outcome, quantizing_costs, same_answers, same_ids
 from .reference import Expected, load_reference
 from .rows import LONGEST_WINDOW, NEW_TOKENS, Row, built_in, windows_of
 
@@ -46,8 +46,20 @@ class _Trial:
 def verify(
     options: EngineOptions, rows: Sequence[Row] = (), translator: Callable[[Engine], Translate] | None = None
 ) -> Report:
-    """`rows` run beside the built-in ones. `translator` gives the service's way from a row to a request."""
-    trial = _run_engine(options, rows, translator or _plain_translator)
+    """`rows` run beside the built-in ones. `translator` gives the service's way from a row to a request.
+
+    A quantised model is checked with its own weights first, so that a fault cannot pass for rounding.
+    """
+    translator = translator or _plain_translator
+    report = _verify(replace(options, quantize=None), rows, translator)
+    if not options.quantize:
+        return report
+    gc.collect()
+    return replace(report, checks=report.checks + _verify(options, rows, translator).checks)
+
+
+def _verify(options: EngineOptions, rows: Sequence[Row], translator: Callable[[Engine], Translate]) -> Report:
+    trial = _run_engine(options, rows, translator)
     names = [f"row {number + 1}" for number in range(len(rows))]
     names += [f"built-in row {number + 1}" for number in range(len(trial.rows) - len(rows))]
     runs: list[tuple[str, int, Generated | Pooled]] = []
@@ -71,6 +83,8 @@ def verify(
         Outcome(place, result, *two) for (place, _, result), *two in zip(runs, exact, rounded, strict=True)
     ]
 
+    if options.quantize:
+        return Report(quantizing_costs(trial.info.kind, outcomes), trial.reach)
     ids, own = [request.token_ids for request in trial.requests], len(rows)
     checks = [same_ids("same input ids", ids[:own], outcomes[:own])] if rows else []
     checks.append(same_ids("same input ids" + ", built-in" * bool(rows), ids[own:], outcomes[own : len(ids)]))

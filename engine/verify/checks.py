@@ -10,7 +10,7 @@ from ..model_info import Kind
 from ..requests import Choice, Generated, Pooled
 from .reference import Expected
 
-Verdict = Literal["ok", "near-tie", "FAULT"]
+Verdict = Literal["ok", "near-tie", "cost", "FAULT"]
 
 # What the order of sums explains in float32; for a vector, relative to its length. Published checkpoints of
 # up to 135M parameters come within a fifteenth of these.
@@ -65,6 +65,21 @@ def same_answers(kind: Kind, outcomes: Sequence[Outcome]) -> list[Check]:
         ),
         *checks,
     ]
+
+
+def quantizing_costs(kind: Kind, outcomes: Sequence[Outcome]) -> list[Check]:
+    """How far rounded weights take the answers from the exact reference. No limit suits every use."""
+    gaps = np.array([_gaps(kind, outcome)[0] for outcome in outcomes])
+    worst, noun = int(gaps.argmax()), _NOUNS[kind]
+    costs = {
+        f"mean {noun} gap": f"{_root_mean_square(gaps):.1e}",
+        f"largest {noun} gap": f"{gaps[worst]:.1e}, {outcomes[worst].place}",
+    }
+    if kind == "generation":
+        leads = np.array([lead for outcome in outcomes for lead in outcome.exact.leads])
+        costs = {"same next token": f"{(leads == 0).sum()} of {len(leads)}"} | costs
+    verdict: Verdict = "cost" if np.isfinite(gaps).all() else "FAULT"
+    return [Check(f"{name}, quantised", value, verdict) for name, value in costs.items()]
 
 
 def _gaps(kind: Kind, outcome: Outcome) -> tuple[float, float]:

@@ -130,3 +130,11 @@ def test_results_that_are_not_finite_are_a_fault(tmp_path, monkeypatch):
     name = "model.norm.weight"
     mislead_engine(monkeypatch, change_weights(edited(tmp_path, tiny_model()), lambda w: {name: w[name] / 0}))
     assert faults(tiny_model(), "float32") == {"finite results"}
+
+
+@pytest.mark.parametrize(("family", "kind"), [("qwen3_moe", "generation"), ("bert", "embedding")])
+def test_it_reports_what_int8_costs_apart_from_faults(family, kind):
+    report = verify(EngineOptions(str(tiny_model(family, kind)), device="cpu", quantize="int8"))
+    exact, rounded = (float(c.value.split()[0]) for c in report.checks if c.name.startswith("mean"))
+    assert report.passed and report.checks[-1].verdict == "cost"
+    assert exact < 1e-4 < 1e-3 < rounded < 0.3

@@ -1,253 +1,288 @@
-// Attention over tiles, compiled for one head SIZE and one GROUP of query heads to a key head.
-#include "vectors.h"
+// Attention over tiles, compiled for one head SIZE. A row is one head of one token.
+// Prompts and decoded tokens run the same code, on blocks of keys that lie at fixed positions. A key that a row cannot
+// see adds an exact zero. So a row's bits do not depend on its tile, unless its keys are split into parts and merged.
+#include <array>
+#include <memory>
+#include <vector>
 
-constexpr int KEYS = 48;    // in a block, which stays in the first-level cache
-constexpr int VECTORS = 3;  // of query rows at a time: 4 x 3 sums fill AVX2's registers
-constexpr int WIDTH = (SIZE + LANES - 1) / LANES;  // vectors in a head
+#include "dots.h"
+
+constexpr int VECTORS = 4, KEYS = VECTORS * LANES;  // in a block
+constexpr int ROWS = 6, ACROSS = ROOMY ? 4 : 2;     // rows and vectors of the sums that the registers hold
+constexpr int WIDTH = (SIZE + LANES - 1) / LANES;   // vectors in a head
+constexpr int DEPTH = (SIZE + PACK - 1) / PACK;     // lanes of operands in a head
+constexpr int DEPTH_VECTORS = (DEPTH + LANES - 1) / LANES;
 
 struct Tile { int32_t first, count, base, start, end, part; };
 
-struct Step {
-  const element *queries, *keys, *values;
-  element* out;
-  float *part_values, *part_weights;
-  const int32_t *pages, *positions;
-  const float *sinks, *bias;
-  long query_stride, key_stride, value_stride, kv_heads, page_size, max_parts, causal, window, bias_reach;
-  float scale, softcap;
-
-  // Where each of `count` keys, or values, lies.
-  void locate(const element* source, long stride, const Tile& tile, long kv_head, long at, int count,
-              const element** rows) const {
-    if (!page_size) {
-      for (int i = 0; i < count; i++) rows[i] = source + (tile.base + at + i) * stride + kv_head * SIZE;
-      return;
-    }
-    const int32_t* page = pages + tile.base + at / page_size;
-    for (long i = 0, offset = at % page_size; i < count; i++) {
-      rows[i] = source + *page * stride + (kv_head * page_size + offset) * SIZE;
-      if (++offset == page_size) offset = 0, page++;
-    }
-  }
-
-  // Narrows [start, end) to the keys that queries at positions from `lowest` to `highest` can see.
-  void clip(long lowest, long highest, long& start, long& end) const {
-    if (causal) end = std::min(end, highest + 1);
-    if (window) start = std::max(start, lowest - window + 1), end = std::min(end, highest + window);
-  }
-
-  floats capped(floats scores) const { return softcap ? softcap * (2 * sigmoid(scores * (2 / softcap)) - 1) : scores; }
-
-  void finish(const Tile& tile, long token, long head, float* mixed, float peak, float total) const {
-    if (sinks && tile.part < 0) total += std::exp(sinks[head] - peak);  // once, so not in a part
-    if (total == 0) total = 1;
-    for (int i = 0; i < SIZE; i += LANES) save(mixed + i, load(mixed + i, SIZE - i) * (1 / total), SIZE - i);
-    long heads = kv_heads * GROUP;
-    if (tile.part < 0) return convert(mixed, out + (token * heads + head) * SIZE, SIZE);
-    long at = (token * max_parts + tile.part) * heads + head;
-    convert(mixed, part_values + at * SIZE, SIZE);
-    part_weights[at] = peak + std::log(total);
-  }
+struct State {  // of a row's softmax, over the keys so far
+  floats mixed[WIDTH], total;
+  float peak;
 };
 
-// Points `rows` at float32 copies of the sources, and repeats the last up to a multiple of four.
-INLINE void as_floats(const element** sources, int count, float (*copies)[SIZE], const float** rows) {
-  for (int i = 0; i < count; i++) {
-    if (ELEMENT) convert(sources[i], copies[i], SIZE);
-    rows[i] = ELEMENT ? copies[i] : (const float*)sources[i];
-  }
-  for (int i = count; i % 4; i++) rows[i] = rows[count - 1];
-}
-
-// Many query rows: each lane is a row, so both products are plain multiply-adds and softmax never crosses lanes.
-template <int N> static void attend_wide(const Step& step, const Tile& tile, long kv_head, int first_row, int rows) {
-  floats queries[SIZE][N] = {}, mixed[SIZE][N] = {}, scores[KEYS][N], peak[N], total[N] = {};
-  ints position[N];
-  float row[SIZE], copies[KEYS][SIZE];
-  long lowest = INT32_MAX, highest = 0, start = tile.start, end = tile.end;
-  for (int r = 0; r < N * LANES; r++) {
-    int real = first_row + std::min(r, rows - 1);
-    long token = tile.first + real / GROUP, at = step.positions[token];
-    position[r / LANES][r % LANES] = at;
-    lowest = std::min(lowest, at), highest = std::max(highest, at);
-    if (r >= rows) continue;
-    convert(step.queries + token * step.query_stride + (kv_head * GROUP + real % GROUP) * SIZE, row, SIZE);
-    for (int d = 0; d < SIZE; d++) ((float*)queries[d])[r] = row[d] * step.scale;
-  }
-  for (int n = 0; n < N; n++) peak[n] = splat(-1e30f);
-  step.clip(lowest, highest, start, end);
-
-  for (long at = start; at < end; at += KEYS) {
-    int count = std::min<long>(KEYS, end - at);
-    const element* sources[KEYS];
-    const float* block[KEYS];
-    step.locate(step.keys, step.key_stride, tile, kv_head, at, count, sources);
-    as_floats(sources, count, copies, block);
-    for (int k = 0; k < count; k += 4) {
-      floats sums[4][N] = {};
-      for (int d = 0; d < SIZE; d++)
-        UNROLL for (int i = 0; i < 4; i++)
-          UNROLL for (int n = 0; n < N; n++) sums[i][n] += block[k + i][d] * queries[d][n];
-      UNROLL for (int i = 0; i < 4; i++)
-        UNROLL for (int n = 0; n < N; n++) scores[k + i][n] = sums[i][n];
-    }
-
-    for (int r = 0; step.bias && r < rows; r++) {
-      long head = kv_head * GROUP + (first_row + r) % GROUP, behind = position[r / LANES][r % LANES] - at;
-      const float* bias = step.bias + head * (2 * step.bias_reach + 1) + step.bias_reach + behind;
-      for (int k = 0; k < count; k++) ((float*)scores[k])[r] += bias[-k];
-    }
-
-    bool masked = step.window || (step.causal && at + count - 1 > lowest);
-    floats shrink[N];
-    for (int n = 0; n < N; n++) {
-      floats new_peak = peak[n];
-      for (int k = 0; k < count; k++) {
-        floats score = step.capped(scores[k][n]);
-        if (masked) {
-          ints behind = position[n] - int32_t(at + k);
-          int32_t reach = step.window ? step.window : INT32_MAX;
-          score = (behind < reach) & (behind > (step.causal ? -1 : -reach)) ? score : splat(-INFINITY);
-        }
-        new_peak = larger(new_peak, scores[k][n] = score);
-      }
-      shrink[n] = exponential(peak[n] - new_peak);
-      peak[n] = new_peak;
-      total[n] *= shrink[n];
-      for (int k = 0; k < count; k++) total[n] += scores[k][n] = exponential(scores[k][n] - new_peak);
-    }
-
-    step.locate(step.values, step.value_stride, tile, kv_head, at, count, sources);
-    as_floats(sources, count, copies, block);
-    constexpr int DIMS = SIZE % 4 ? 1 : 4;
-    for (int d = 0; d < SIZE; d += DIMS) {
-      floats sums[DIMS][N];
-      UNROLL for (int i = 0; i < DIMS; i++)
-        UNROLL for (int n = 0; n < N; n++) sums[i][n] = mixed[d + i][n] * shrink[n];
-      for (int k = 0; k < count; k++)
-        UNROLL for (int i = 0; i < DIMS; i++)
-          UNROLL for (int n = 0; n < N; n++) sums[i][n] += block[k][d + i] * scores[k][n];
-      UNROLL for (int i = 0; i < DIMS; i++)
-        UNROLL for (int n = 0; n < N; n++) mixed[d + i][n] = sums[i][n];
-    }
-  }
-
-  for (int r = 0; r < rows; r++) {
-    for (int d = 0; d < SIZE; d++) row[d] = ((float*)mixed[d])[r];
-    step.finish(tile, tile.first + (first_row + r) / GROUP, kv_head * GROUP + (first_row + r) % GROUP, row,
-                peak[r / LANES][r % LANES], total[r / LANES][r % LANES]);
-  }
-}
+struct Row {
+  words query[DEPTH_VECTORS];
+  floats scores[VECTORS];  // for one block; and then its weights, as operands
+  State state;
+  float shrink;  // what the block's peak does to the earlier sums
+  int32_t head, position, start, end;  // it sees the keys from start to end
+};
 
 INLINE void prefetch(const element* row) {
   UNROLL for (unsigned offset = 0; offset < SIZE * sizeof(element); offset += 64)
     __builtin_prefetch((const char*)row + offset, 0, 2);
 }
 
-// One token: lanes run along the head. Memory sets the pace, so each pass fetches what the next will read.
-static void attend_narrow(const Step& step, const Tile& tile, long kv_head) {
-  floats queries[GROUP][WIDTH], mixed[GROUP][WIDTH] = {}, total[GROUP] = {};
-  float scores[GROUP][KEYS], peak[GROUP];
-  for (int g = 0; g < GROUP; g++) {
-    const element* query = step.queries + tile.first * step.query_stride + (kv_head * GROUP + g) * SIZE;
-    for (int w = 0; w < WIDTH; w++) queries[g][w] = load(query + w * LANES, SIZE - w * LANES) * step.scale;
-    peak[g] = -1e30f;
-  }
-  long start = tile.start, end = tile.end;
-  step.clip(step.positions[tile.first], step.positions[tile.first], start, end);
-
+// The keys from `first` to `end` of the block at `at`. The others read as zeros.
+struct Block {
+  long at;
+  int first, end;
   const element *keys[KEYS], *values[KEYS];
-  int count = std::min<long>(KEYS, end - start);
-  step.locate(step.keys, step.key_stride, tile, kv_head, start, count, keys);
-  for (int k = 0; k < count; k++) prefetch(keys[k]);
-  for (long at = start; at < end; at += KEYS) {
-    step.locate(step.values, step.value_stride, tile, kv_head, at, count, values);
-    for (int k = 0; k < count; k++) {
-      prefetch(values[k]);
-      floats sums[GROUP] = {};
-      UNROLL for (int w = 0; w < WIDTH; w++) {
-        floats key = load(keys[k] + w * LANES, SIZE - w * LANES);
-        UNROLL for (int g = 0; g < GROUP; g++) sums[g] += key * queries[g][w];
-      }
-      UNROLL for (int g = 0; g < GROUP; g++) scores[g][k] = sum(sums[g]);
-    }
+};
 
-    int next_count = std::min<long>(KEYS, end - at - KEYS);
-    step.locate(step.keys, step.key_stride, tile, kv_head, at + KEYS, next_count, keys);
-    for (int g = 0; g < GROUP; g++) {
-      for (int k = 0; step.softcap && k < count; k += LANES) save(scores[g] + k, step.capped(load(scores[g] + k)));
-      std::fill(scores[g] + count, scores[g] + KEYS, -INFINITY);
-      floats peaks = splat(peak[g]);
-      for (int k = 0; k < count; k += LANES) peaks = larger(peaks, load(scores[g] + k));
-      float new_peak = largest(peaks);
-      floats shrink = exponential(splat(peak[g] - new_peak));
-      peak[g] = new_peak;
-      total[g] *= shrink;
-      for (int w = 0; w < WIDTH; w++) mixed[g][w] *= shrink;
-      for (int k = 0; k < count; k += LANES) {
-        floats weights = exponential(load(scores[g] + k) - new_peak);
-        save(scores[g] + k, weights);
-        total[g] += weights;
-      }
-    }
+struct Staged {
+  floats keys[DEPTH_VECTORS * LANES][VECTORS];  // a lane for each key
+  words copies[KEYS / PACK][WIDTH];
+  const operand* values[KEYS / PACK];  // a lane for each of a head's numbers, with PACK keys' operands
 
-    constexpr int SPAN = WIDTH % 4 == 0 && GROUP <= 3 ? 4 : WIDTH % 2 == 0 && GROUP <= 6 ? 2 : 1;
-    for (int w = 0; w < WIDTH; w += SPAN) {
-      floats sums[GROUP][SPAN] = {};
-      for (int k = 0; k < count; k++) {
-        if (w == 0 && k < next_count) prefetch(keys[k]);
-        UNROLL for (int i = 0; i < SPAN; i++) {
-          floats value = load(values[k] + (w + i) * LANES, SIZE % LANES ? SIZE - (w + i) * LANES : LANES);
-          UNROLL for (int g = 0; g < GROUP; g++) sums[g][i] += scores[g][k] * value;
+  void take_keys(const Block& block) {
+    for (int v = block.first / LANES; v * LANES < block.end; v++)
+      for (int d = 0; d < DEPTH_VECTORS; d++) {
+        floats square[LANES];
+        UNROLL for (int k = 0; k < LANES; k++) {
+          long at = d * LANES * PACK;
+          square[k] = (floats)operands(block.keys[v * LANES + k] + at, SIZE % (LANES * PACK) ? SIZE - at : LANES * PACK);
+          __builtin_prefetch(block.values[v * LANES + k] + at, 0, 2);
         }
+        transpose(square);
+        UNROLL for (int k = 0; k < LANES; k++) keys[d * LANES + k][v] = square[k];
       }
-      UNROLL for (int g = 0; g < GROUP; g++)
-        UNROLL for (int i = 0; i < SPAN; i++) mixed[g][w + i] += sums[g][i];
+  }
+
+  void take_values(const Block& block) {
+    constexpr bool READY = ELEMENT == 0 && SIZE % LANES == 0;
+    for (int k = block.first / PACK; k * PACK < block.end; k++) {
+      values[k] = READY ? (const operand*)block.values[k] : (const operand*)copies[k];
+      UNROLL for (int w = 0; w < (READY ? 0 : WIDTH); w++) {
+        words last = (words)load(block.values[k * PACK + PACK - 1] + w * LANES, SIZE - w * LANES);
+        copies[k][w] = PACK == 1 ? last : last | (words)load(block.values[k * PACK] + w * LANES, SIZE - w * LANES) >> 16;
+      }
     }
-    count = next_count;
   }
-  for (int g = 0; g < GROUP; g++)
-    step.finish(tile, tile.first, kv_head * GROUP + g, (float*)mixed[g], peak[g], sum(total[g]));
+};
+
+template <int R, int V> static void score(Row* rows, const Staged& staged, int vector) {
+  floats sums[R][V];
+  UNROLL for (int r = 0; r < R; r++)
+    UNROLL for (int v = 0; v < V; v++) sums[r][v] = floats{};
+  for (int d = 0; d < DEPTH; d++) {
+    words keys[V];
+    UNROLL for (int v = 0; v < V; v++) keys[v] = (words)staged.keys[d][vector + v], hold(keys[v]);
+    UNROLL for (int r = 0; r < R; r++)
+      UNROLL for (int v = 0; v < V; v++) sums[r][v] = dot(sums[r][v], spread((uint32_t*)rows[r].query + d), keys[v]);
+  }
+  UNROLL for (int r = 0; r < R; r++)
+    UNROLL for (int v = 0; v < V; v++) rows[r].scores[vector + v] = sums[r][v];
 }
 
-// Averages a token's parts, each weighted by its share of the softmax's denominator.
-static void merge(const Step& step, long token, long head, int parts) {
-  long heads = step.kv_heads * GROUP, first = token * step.max_parts * heads + head;
-  float peak = -INFINITY, total = 0, mixed[SIZE] = {};
-  for (int part = 0; part < parts; part++) peak = std::max(peak, step.part_weights[first + part * heads]);
-  for (long part = 0, at = first; part < parts; part++, at += heads) {
-    float weight = std::exp(step.part_weights[at] - peak);
-    total += weight;
-    for (int d = 0; d < SIZE; d++) mixed[d] += weight * step.part_values[at * SIZE + d];
+// `ahead` are keys that will be read next. Memory sets the pace of decoding, so it must never be idle.
+template <int R, int V>
+static void mix(Row* rows, const Staged& staged, int vector, int first, int end, const element* const* ahead) {
+  floats sums[R][V];
+  UNROLL for (int r = 0; r < R; r++)
+    UNROLL for (int v = 0; v < V; v++) sums[r][v] = rows[r].state.mixed[vector + v] * rows[r].shrink;
+  for (int k = first; k < end; k++) {
+    UNROLL for (int i = 0; ahead && i < PACK; i++) prefetch(ahead[k * PACK + i]);
+    words values[V];
+    UNROLL for (int v = 0; v < V; v++) values[v] = operands(staged.values[k] + (vector + v) * LANES * PACK), hold(values[v]);
+    UNROLL for (int r = 0; r < R; r++)
+      UNROLL for (int v = 0; v < V; v++) sums[r][v] = dot(sums[r][v], spread((uint32_t*)rows[r].scores + k), values[v]);
   }
-  step.finish(Tile{0, 0, 0, 0, 0, -1}, token, head, mixed, peak, total);
+  UNROLL for (int r = 0; r < R; r++)
+    UNROLL for (int v = 0; v < V; v++) rows[r].state.mixed[vector + v] = sums[r][v];
 }
 
-EXPORT void attend(const element* queries, const element* keys, const element* values, element* out,
-                   float* part_values, float* part_weights, const int32_t* pages, const int32_t* positions,
-                   const Tile* wide, const Tile* narrow, const int32_t* parts, const int32_t* counts,
-                   const float* sinks, const float* bias, long bias_reach, long decoded, long query_stride,
-                   long key_stride, long value_stride, long kv_heads, long page_size, long max_parts, long causal,
-                   long window, double scale, double softcap) {
-  const Step step{queries, keys, values, out, part_values, part_weights, pages, positions, sinks, bias, query_stride,
-                  key_stride, value_stride, kv_heads, page_size, max_parts, causal, window, bias_reach, float(scale),
-                  float(softcap)};
+constexpr int MIXED = WIDTH % ACROSS == 0 ? ACROSS : WIDTH % 2 == 0 ? 2 : 1;
+template <size_t... N> constexpr auto scorers(std::index_sequence<N...>) {
+  return std::array{score<N / ACROSS + 1, N % ACROSS + 1>...};
+}
+template <size_t... N> constexpr auto mixers(std::index_sequence<N...>) { return std::array{mix<N + 1, MIXED>...}; }
+constexpr auto SCORE = scorers(std::make_index_sequence<ROWS * ACROSS>());
+constexpr auto MIX = mixers(std::make_index_sequence<ROWS>());
+
+struct Step {
+  const element *queries, *keys, *values;
+  element* out;
+  const int32_t *pages, *positions;
+  const float *sinks, *bias;
+  long query_stride, key_stride, value_stride, kv_heads, group, page_size, causal, window, bias_reach;
+  float scale, softcap;
+  State* parts;            // each decoded token's, as [parts][heads]
+  const long* first_part;  // for each decoded token
+  const char* continues;   // whether its own keys take up the state that its shared prefix left
+
+  State& part(long token, long number, long head) const { return parts[(first_part[token] + number) * kv_heads * group + head]; }
+
+  void locate(Block& block, const Tile& tile, long kv_head, long at, long start, long end) const {
+    static const element ZEROS[SIZE] = {};
+    block.at = at, block.first = std::max(start - at, 0L), block.end = std::clamp<long>(end - at, 0, KEYS);
+    for (int k = 0; k < KEYS; k++) block.keys[k] = block.values[k] = ZEROS;
+    for (long k = block.first; !page_size && k < block.end; k++) {
+      block.keys[k] = keys + (tile.base + at + k) * key_stride + kv_head * SIZE;
+      block.values[k] = values + (tile.base + at + k) * value_stride + kv_head * SIZE;
+    }
+    if (!page_size) return;
+    const int32_t* page = pages + tile.base + (at + block.first) / page_size;
+    for (long k = block.first, offset = (at + k) % page_size; k < block.end; k++) {
+      block.keys[k] = keys + *page * key_stride + (kv_head * page_size + offset) * SIZE;
+      block.values[k] = values + *page * value_stride + (kv_head * page_size + offset) * SIZE;
+      if (++offset == page_size) offset = 0, page++;
+    }
+  }
+
+  // Turns scores into weights, for the vectors from `low` to `high`. The one copy, so that every row is rounded alike.
+  __attribute__((noinline)) void weigh(Row* rows, int count, int32_t at, int low, int high) const {
+    ints lanes;
+    for (int i = 0; i < LANES; i++) lanes[i] = i;
+    for (int r = 0; r < count; r++) {
+      Row& row = rows[r];
+      const bool masked = row.start > at + low * LANES || row.end < at + high * LANES;
+      floats most = splat(row.state.peak);
+      for (int v = low; v < high; v++) {
+        floats scores = row.scores[v] * scale;
+        ints key = lanes + (at + v * LANES);
+        for (int i = 0; bias && i < LANES && key[i] < row.end; i++)
+          scores[i] += bias[row.head * (2 * bias_reach + 1) + bias_reach + row.position - key[i]];
+        if (softcap) scores = softcap * (2 * sigmoid(scores * (2 / softcap)) - 1);
+        if (masked) scores = (words)(key - row.start) < uint32_t(row.end - row.start) ? scores : splat(-INFINITY);
+        most = larger(most, row.scores[v] = scores);
+      }
+      float peak = largest(most);
+      row.shrink = row.state.peak - peak, row.state.peak = peak;
+    }
+    for (Row* row = rows; row < rows + count; row++) {
+      floats shrink = row->shrink ? exponential(splat(row->shrink)) : splat(1), added{};
+      for (int v = low; v < high; v++) {
+        floats weights = exponential(row->scores[v] - row->state.peak);
+        save((operand*)row->scores + v * LANES, weights);
+        added += weights;
+      }
+      row->shrink = shrink[0], row->state.total = fused(row->state.total, shrink, added);
+    }
+  }
+
+  __attribute__((noinline)) void finish(const State& state, long token, long head) const {
+    float total = sum(state.total) + (sinks ? std::exp(sinks[head] - state.peak) : 0), share = total ? 1 / total : 1;
+    element* to = out + (token * kv_heads * group + head) * SIZE;
+    UNROLL for (int w = 0; w < WIDTH; w++) save(to + w * LANES, state.mixed[w] * share, SIZE - w * LANES);
+  }
+
+  void begin(Row& row, const Tile& tile, long token, long head) const {
+    const element* query = queries + token * query_stride + head * SIZE;
+    UNROLL for (int d = 0; d < DEPTH_VECTORS; d++) row.query[d] = operands(query + d * LANES * PACK, SIZE - d * LANES * PACK);
+    if (tile.part == 1 && continues[token]) row.state = part(token, 0, head);
+    else {
+      UNROLL for (int w = 0; w < WIDTH; w++) row.state.mixed[w] = floats{};
+      row.state.total = floats{}, row.state.peak = -1e30f;
+    }
+    long at = positions[token], reach = window ? window : INT32_MAX;
+    row.head = head, row.position = at, row.start = std::max<long>(tile.start, at - reach + 1);
+    row.end = std::max<long>(row.start, std::min<long>(tile.end, at + (causal ? 1 : reach)));
+  }
+
+  void attend(const Tile& tile, long kv_head) const {
+    static thread_local std::vector<Row> room;
+    static thread_local std::unique_ptr<Staged> own = std::make_unique<Staged>();
+    const long count = tile.count * group, bands = (count + ROWS - 1) / ROWS;
+    room.resize(std::max<size_t>(room.size(), count));
+    Row* const rows = room.data();
+    Staged& staged = *own;
+    long start = INT32_MAX, end = 0;
+    for (long token = tile.first, r = 0; r < count; token++)
+      for (long head = kv_head * group; head < (kv_head + 1) * group; head++, r++) {
+        begin(rows[r], tile, token, head);
+        start = std::min<long>(start, rows[r].start), end = std::max<long>(end, rows[r].end);
+      }
+
+    Block blocks[2];
+    locate(blocks[0], tile, kv_head, start / KEYS * KEYS, start, end);
+    for (int k = blocks[0].first; page_size && k < blocks[0].end; k++) prefetch(blocks[0].keys[k]);
+    for (Block *block = blocks, *next = blocks + 1; block->at < end; std::swap(block, next)) {
+      // Calls `work` for each band of rows that sees some of the block, with those keys.
+      auto each_band = [&](auto work) {
+        for (long band = 0, first = 0; band < bands; band++) {
+          int size = count / bands + (band < count % bands), low = KEYS, high = 0;
+          for (Row* row = rows + first; row < rows + first + size; row++)
+            low = std::min<long>(low, row->start - block->at), high = std::max<long>(high, row->end - block->at);
+          if (low < KEYS && high > 0) work(rows + first, size, std::max(low, 0), std::min(high, KEYS));
+          first += size;
+        }
+      };
+      staged.take_keys(*block);
+      each_band([&](Row* band, int size, int low, int high) {
+        low /= LANES, high = (high + LANES - 1) / LANES;
+        for (int v = low; v < high; v += ACROSS) SCORE[(size - 1) * ACROSS + std::min(high - v, ACROSS) - 1](band, staged, v);
+        weigh(band, size, block->at, low, high);
+      });
+      staged.take_values(*block);
+      locate(*next, tile, kv_head, block->at + KEYS, start, end);
+      const element* const* ahead = next->end ? next->keys : nullptr;
+      each_band([&](Row* band, int size, int low, int high) {
+        for (int w = 0; w < WIDTH; w += MIXED, ahead = nullptr)
+          MIX[size - 1](band, staged, w, low / PACK, (high + PACK - 1) / PACK, ahead);
+      });
+    }
+
+    for (long token = tile.first, r = 0; r < count; token++)
+      for (long g = 0; g < group; g++, r++)
+        if (tile.part < 0 || (tile.part == 1 && continues[token])) finish(rows[r].state, token, rows[r].head);
+        else part(token, tile.part, rows[r].head) = rows[r].state;
+  }
+
+  void merge(long token, long head, int count) const {
+    State whole{{}, {}, -1e30f};
+    for (int number = 0; number < count; number++) whole.peak = std::max(whole.peak, part(token, number, head).peak);
+    for (int number = 0; number < count; number++) {
+      const State& one = part(token, number, head);
+      float share = std::exp(one.peak - whole.peak);
+      whole.total += share * one.total;
+      for (int w = 0; w < WIDTH; w++) whole.mixed[w] += share * one.mixed[w];
+    }
+    finish(whole, token, head);
+  }
+};
+
+EXPORT void attend(const element* queries, const element* keys, const element* values, element* out, const int32_t* pages,
+                   const int32_t* positions, const Tile* wide, const Tile* narrow, const int32_t* parts,
+                   const int32_t* counts, const float* sinks, const float* bias, long bias_reach, long decoded,
+                   long query_stride, long key_stride, long value_stride, long kv_heads, long group, long page_size,
+                   long causal, long window, double scale, double softcap) {
+  std::vector<long> first_part(decoded + 1);
+  std::vector<char> continues(decoded);
+  for (long token = 0; token < decoded; token++) first_part[token + 1] = first_part[token] + parts[token];
+  for (const Tile* tile = wide; tile < wide + counts[1]; tile++)
+    for (long token = tile->first; tile->part == 0 && token < tile->first + tile->count; token++)
+      continues[token] = parts[token] == 2;
+  static thread_local std::vector<State> states;
+  states.resize(std::max<size_t>(states.size(), first_part[decoded] * kv_heads * group));
+  const Step step{queries, keys, values, out, pages, positions, sinks, bias, query_stride, key_stride, value_stride,
+                  kv_heads, group, page_size, causal, window, bias_reach, float(scale), float(softcap),
+                  states.data(), first_part.data(), continues.data()};
 #pragma omp parallel
   {
 #pragma omp for schedule(dynamic) nowait
-    for (long item = 0; item < counts[1] * kv_heads; item++) {
-      const Tile& tile = wide[item / kv_heads];
-      for (int first = 0; first < tile.count * GROUP; first += VECTORS * LANES) {
-        int rows = std::min(VECTORS * LANES, tile.count * GROUP - first);
-        auto run = rows > 2 * LANES ? attend_wide<3> : rows > LANES ? attend_wide<2> : attend_wide<1>;
-        run(step, tile, item % kv_heads, first, rows);
-      }
+    for (long item = 0; item < counts[1] * kv_heads; item++) step.attend(wide[item / kv_heads], item % kv_heads);
+    if (first_part[decoded]) {
+#pragma omp barrier
     }
-#pragma omp for schedule(dynamic)
-    for (long tile = 0; tile < counts[2]; tile++)
-      for (long kv_head = 0; kv_head < kv_heads; kv_head++) attend_narrow(step, narrow[tile], kv_head);
+#pragma omp for schedule(dynamic) nowait
+    for (long item = 0; item < counts[2] * kv_heads; item++) step.attend(narrow[item / kv_heads], item % kv_heads);
+    if (first_part[decoded]) {
+#pragma omp barrier
 #pragma omp for nowait
-    for (long token = 0; token < decoded; token++)
-      for (long head = 0; parts[token] && head < kv_heads * GROUP; head++) merge(step, token, head, parts[token]);
+      for (long token = 0; token < decoded; token++)
+        for (long head = 0; parts[token] && !continues[token] && head < kv_heads * group; head++)
+          step.merge(token, head, parts[token]);
+    }
   }
 }

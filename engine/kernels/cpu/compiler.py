@@ -15,7 +15,7 @@ from torch import Tensor
 
 _SOURCES = Path(__file__).parent
 _ELEMENTS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_TARGET = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+_TARGET = ("-march=native" if platform.machine() == "x86_64" else "-mcpu=native",)
 _FLAGS = (
     "-std=c++17",
     "-O2",
@@ -62,10 +62,11 @@ def kernel(source: str, name: str, dtype: torch.dtype, **constants: int) -> Call
 
 @functools.cache
 def _library(source: str, defines: tuple[str, ...]) -> ctypes.CDLL:
-    command = [os.environ.get("CXX", "c++"), _TARGET, *_FLAGS, *defines, str(_SOURCES / source)]
+    compiler = [os.environ.get("CXX", "c++"), *_TARGET]
+    command = [*compiler, *_FLAGS, *defines, str(_SOURCES / source)]
     # The macros name the compiler and the processor's features, so hosts may share a cache folder.
-    macros = subprocess.run([*command[:2], "-dM", "-E", "-xc++", os.devnull], capture_output=True, check=True)
-    code = (_SOURCES / source).read_bytes() + (_SOURCES / "vectors.h").read_bytes()
+    macros = subprocess.run([*compiler, "-dM", "-E", "-xc++", os.devnull], capture_output=True, check=True)
+    code = b"".join(path.read_bytes() for path in [_SOURCES / source, *sorted(_SOURCES.glob("*.h"))])
     digest = hashlib.sha256(macros.stdout + code + repr(command[1:-1]).encode()).hexdigest()[:16]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "batchyard" / "kernels"
     path = folder / f"{Path(source).stem}-{digest}.so"

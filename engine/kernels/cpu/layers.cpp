@@ -1,4 +1,4 @@
-// Norms, RoPE, the gate and the KV store. interface.py says what each does.
+// Norms, RoPE, activations and the KV store. interface.py says what each does.
 #include <vector>
 
 #include "vectors.h"
@@ -99,6 +99,15 @@ EXPORT void gate(const element* gate_up, element* out, long tokens, long width, 
     const element* row = gate_up + token * 2 * width;
     for (long i = 0; i < width; i += LANES)
       save(out + token * width + i, how(load(row + i, width - i), load(row + width + i, width - i)), width - i);
+  }
+}
+
+EXPORT void activate(const element* x, element* out, long count, long which) {
+#pragma omp parallel for if (count > PARALLEL_FROM)
+  for (long i = 0; i < count; i += LANES) {
+    floats value = load(x + i, count - i);
+    value = which == 0 ? sigmoid(value) : which == 1 ? silu(value) : which == 2 ? gelu(value) : value * tanh_gelu_share(value);
+    save(out + i, value, count - i);
   }
 }
 

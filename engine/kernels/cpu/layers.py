@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from ..interface import (
-    MAX_PARTS,
     Attention,
     Choosing,
     Convolution,
@@ -18,10 +17,18 @@ from ..interface import (
 )
 from .compiler import kernel
 
+_KEY_BLOCK = 64  # a multiple of attention.cpp's KEYS
+_TILE_ROWS = 192  # tokens, times the heads that read one head's keys
 
-def tiling(heads: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tiling:
-    kernel("attention.cpp", "attend", dtype, SIZE=head_size, GROUP=heads // kv_heads)  # compiles it early
-    return Tiling(tile_tokens=48, parallel_tiles=torch.get_num_threads(), shared_tokens=64)
+
+def tiling(
+    heads: int, kv_heads: int, head_size: int, dtype: torch.dtype, reproducible: bool = True
+) -> Tiling:
+    kernel("attention.cpp", "attend", dtype, SIZE=head_size)  # compiles it early
+    threads = (
+        1 if reproducible else torch.get_num_threads()
+    )  # a token's keys are split only to keep them busy
+    return Tiling(max(_TILE_ROWS * kv_heads // heads, 1), threads, _KEY_BLOCK, _KEY_BLOCK)
 
 
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
@@ -83,14 +90,12 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: StepTokens, how
     _, heads, head_size = queries.shape
     kv_heads, decoded = keys.shape[1], batch.parts.shape[0]
     out = queries.new_empty(queries.shape)
-    part_values = torch.empty((decoded, MAX_PARTS, heads, head_size))
-    part_weights = torch.empty((decoded, MAX_PARTS, heads))
-    kernel("attention.cpp", "attend", out.dtype, SIZE=head_size, GROUP=heads // kv_heads)(
-        queries, keys, values, out, part_values, part_weights, batch.pages, batch.positions,
+    kernel("attention.cpp", "attend", out.dtype, SIZE=head_size)(
+        queries, keys, values, out, batch.pages, batch.positions,
         batch.wide_tiles, batch.narrow_tiles, batch.parts, batch.counts,
         how.sinks, how.bias, 0 if how.bias is None else how.bias.shape[1] // 2,
-        decoded, queries.stride(0), keys.stride(0), values.stride(0), kv_heads,
-        keys.shape[2] if keys.dim() == 4 else 0, MAX_PARTS,
+        decoded, queries.stride(0), keys.stride(0), values.stride(0), kv_heads, heads // kv_heads,
+        keys.shape[2] if keys.dim() == 4 else 0,
         how.causal, how.window, float(how.scale), float(how.softcap),
     )  # fmt: skip
     return out

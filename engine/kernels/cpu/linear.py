@@ -1,89 +1,117 @@
-"""Matrix products on weights that are packed once: by our kernel for float32 on x86, else by oneDNN."""
+"""Matrix products on weights that are packed once: by our kernel, or by oneDNN where the bits may vary."""
+
+import functools
+import platform
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...model_info import Quantization
 from .. import twins
 from ..interface import After, Experts, Gate, Mixture, Product
 from .compiler import kernel
 from .layers import gate, gate_arguments
 
-_COLUMNS = {"AVX2": 16, "AVX512": 32}  # two vectors
+_NOTHING, _GELU, _SQUARED_RELU, _GATE = range(4)  # as linear.cpp numbers them
 
 
-def linear(weight: Tensor, bias: Tensor | None, after: After = None) -> Product:
-    if isinstance(after, Gate):
-        return twins.followed(linear(weight, bias), after, gate)
-    gelu = after == "gelu"
-    if columns := _own_columns(weight):
-        return pack_own(weight, bias, gelu, columns)
-    if torch.backends.mkldnn.is_available() and (
-        weight.dtype == torch.float32
-        or (weight.dtype == torch.bfloat16 and torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    ):
-        return pack_onednn(weight, bias, gelu)
-    return twins.linear(weight, bias, after)
+class Arithmetic(NamedTuple):
+    reproducible: bool = True
+    quantize: Quantization | None = None
 
 
-def experts(weights: Experts) -> Mixture:
-    if (columns := _own_columns(weights.up)) and _own_columns(weights.down):
-        return pack_own_experts(weights, columns)
-    return twins.experts(weights, linear, gate)
+_EXACT = Arithmetic()
 
 
-def _own_columns(weight: Tensor) -> int | None:
-    suits = weight.dtype == torch.float32 and weight.shape[-1] % 4 == 0
-    return _COLUMNS.get(torch.backends.cpu.get_cpu_capability()) if suits else None
-
-
-def _panels(weight: Tensor, bias: Tensor | None, columns: int, parts: int = 1) -> tuple[Tensor, Tensor]:
-    """[..., panels, depth, columns], and the bias in the same order. Each panel has some of every part."""
-
-    def arrange(rows: Tensor) -> Tensor:
-        rows, each = rows.unflatten(-2, (parts, -1)), columns // parts
-        if spare := -rows.shape[-2] % each:
-            rows = functional.pad(rows, (0, 0, 0, spare))
-        rows = rows.unflatten(-2, (-1, each))
-        return rows.movedim(-4, -3).movedim(-1, -3).contiguous()
-
-    offsets = weight.new_zeros(weight.shape[:-1]) if bias is None else bias
-    return arrange(weight), arrange(offsets[..., None])
-
-
-def pack_own(weight: Tensor, bias: Tensor | None, gelu: bool, columns: int) -> Product:
-    width, depth = weight.shape
-    panels, offsets = _panels(weight, bias, columns)
-    multiply = kernel("linear.cpp", "linear", weight.dtype, COLUMNS=columns)
+def linear(weight: Tensor, bias: Tensor | None, after: After = None, how: Arithmetic = _EXACT) -> Product:
+    if _leaves_to_onednn(weight.dtype, how):
+        return pack_onednn(weight, bias, after)
+    halves = 2 if isinstance(after, Gate) else 1
+    width, depth = len(weight) // halves, weight.shape[1]
+    packed = _pack(weight, bias, halves, how)
+    multiply = _kernel("linear", weight.dtype, how)
+    activation = _activation(after, _GELU if after else _NOTHING)
 
     def product(x: Tensor) -> Tensor:
         out = x.new_empty((*x.shape[:-1], width))
-        multiply(x.contiguous(), panels, offsets, out, x.numel() // depth, depth, width, gelu)
+        multiply(x.contiguous(), *packed, out, x.numel() // depth, depth, width, *activation)
         return out
 
     return product
 
 
-def pack_own_experts(weights: Experts, columns: int) -> Mixture:
+def experts(weights: Experts, how: Arithmetic = _EXACT) -> Mixture:
+    if _leaves_to_onednn(weights.up.dtype, how):
+        return twins.experts(weights, pack_onednn, gate)
     count, width, inner = weights.down.shape
-    up = _panels(weights.up, weights.up_bias, columns, parts=2 if weights.gate else 1)
-    down = _panels(weights.down, weights.down_bias, columns)
-    activation = (weights.gate is not None, *gate_arguments(weights.gate or Gate("silu")))
-    mix = kernel("linear.cpp", "experts", torch.float32, COLUMNS=columns)
+    up = _pack(weights.up, weights.up_bias, 2 if weights.gate else 1, how)
+    down = _pack(weights.down, weights.down_bias, 1, how)
+    mix, activation = _kernel("experts", weights.up.dtype, how), _activation(weights.gate, _SQUARED_RELU)
 
     def mixture(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         out, pairs = x.new_empty(x.shape), chosen.numel()
         mix(
             x.contiguous(), chosen.long().contiguous(), shares.float().contiguous(), *up, *down,
             x.new_empty((pairs, inner)), x.new_empty((pairs, width)), out,
-            *chosen.shape, count, width, inner, torch.get_num_threads(), *activation,
+            *chosen.shape, count, width, inner, *activation,
         )  # fmt: skip
         return out
 
     return mixture
 
 
-def pack_onednn(weight: Tensor, bias: Tensor | None, gelu: bool) -> Product:
+def pack_onednn(weight: Tensor, bias: Tensor | None, after: After = None) -> Product:
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), 128)
-    after, variant = ("gelu", "none") if gelu else ("none", "")
-    return lambda x: torch.ops.mkldnn._linear_pointwise(x, packed, bias, after, [], variant)
+    fused, variant = ("gelu", "none") if after == "gelu" else ("none", "")
+
+    def product(x: Tensor) -> Tensor:
+        out: Tensor = torch.ops.mkldnn._linear_pointwise(x, packed, bias, fused, [], variant)
+        return out
+
+    return twins.followed(product, None if after == "gelu" else after, gate)
+
+
+def _leaves_to_onednn(dtype: torch.dtype, how: Arithmetic) -> bool:
+    """Its sums run in an order that depends on the batch. On x86 it stalls on float32 weights from memory."""
+    if how.reproducible or how.quantize or not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float32 and platform.machine() != "x86_64"
+
+
+def _kernel(name: str, dtype: torch.dtype, how: Arithmetic) -> Callable[..., None]:
+    return kernel("linear.cpp", name, dtype, BYTES=int(how.quantize == "int8"), TILES=int(_may_use_amx()))
+
+
+@functools.cache
+def _may_use_amx() -> bool:
+    return torch.cpu._init_amx()  # Linux wants to be asked
+
+
+def _activation(after: After, otherwise: int) -> tuple[int, bool, float, float, float]:
+    gated = isinstance(after, Gate)
+    return _GATE if gated else otherwise, *gate_arguments(after if isinstance(after, Gate) else Gate("silu"))
+
+
+def _pack(weight: Tensor, bias: Tensor | None, halves: int, how: Arithmetic) -> tuple[Tensor, Tensor]:
+    """Panels of weights, and of each column's terms. With a gate, each panel has some of both halves."""
+    _kernel("packing", weight.dtype, how)(shape := torch.zeros(4, dtype=torch.int64, device="cpu"))
+    columns, pack, step, limit = shape.tolist()
+    terms = [weight.new_zeros(weight.shape[:-1]) if bias is None else bias]
+    if how.quantize:
+        scales = weight.abs().amax(-1).float().clamp_(min=1e-30) / limit
+        weight = (weight / scales[..., None]).round_().to(torch.int8)
+        terms += [scales, weight.sum(-1)]
+
+    def arrange(rows: Tensor, step: int, pack: int) -> Tensor:
+        rows, each = rows.unflatten(-2, (halves, -1)), columns // halves
+        if any(spare := (0, -rows.shape[-1] % step, 0, -rows.shape[-2] % each)):
+            rows = functional.pad(rows, spare)
+        rows = rows.unflatten(-1, (-1, pack)).unflatten(-3, (-1, each))
+        return rows.movedim(-5, -4).movedim(-2, -4).contiguous()  # [..., panels, depth, halves, each, pack]
+
+    return arrange(weight, step, pack), arrange(torch.stack([term.float() for term in terms], -1), 1, 1)

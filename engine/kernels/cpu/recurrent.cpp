@@ -69,8 +69,8 @@ static void recur_strip(const Head& head, long count, const element* values, lon
   const float *query = head.queries.data(), *key = head.keys.data();
   auto read = [&](long d, int n, floats state) {
     strip[d][n] = state;
-    by_query[n] += query[d] * state;
-    if (DELTA) by_key[n] += key[d] * state;
+    by_query[n] = fused(splat(query[d]), state, by_query[n]);
+    if (DELTA) by_key[n] = fused(splat(key[d]), state, by_key[n]);
   };
   for (long d = 0; d < key_size; d++) {
     UNROLL for (int at = 0; at < STRIP; at += 16) __builtin_prefetch(ahead + d * STRIP + at, 1, 2);
@@ -85,7 +85,7 @@ static void recur_strip(const Head& head, long count, const element* values, lon
       by_query[n] = by_key[n] = floats{};
     }
     const float* own_key = key;
-    auto updated = [&](long d, int n) { return token.decay * strip[d][n] + own_key[d] * written[n]; };
+    auto updated = [&](long d, int n) { return fused(splat(token.decay), strip[d][n], own_key[d] * written[n]); };
     if (index + 1 == count) {
       for (long d = 0; target && d < key_size; d++)
         UNROLL for (int n = 0; n < N; n++) save(target + d * value_size + n * LANES, updated(d, n), width(n));

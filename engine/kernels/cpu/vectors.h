@@ -4,10 +4,12 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <utility>
+#if defined(__x86_64__)
+#include <immintrin.h>
+#endif
 
-#if defined(COLUMNS)
-constexpr int LANES = COLUMNS / 2;  // the packed weights fix it
-#elif defined(__AVX512F__)
+#if defined(__AVX512F__)
 constexpr int LANES = 16;
 #elif defined(__AVX2__)
 constexpr int LANES = 8;
@@ -27,6 +29,17 @@ typedef float quad __attribute__((vector_size(16)));
 
 INLINE floats splat(float x) { return x - floats{}; }
 INLINE floats larger(floats a, floats b) { return a > b ? a : b; }
+
+// a * b + c. Left to itself, a compiler for x86 rounds that once in some loops and twice in others.
+INLINE floats fused(floats a, floats b, floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__) && defined(__FMA__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
 
 // `count` is below LANES only at the end of a row. The missing lanes read as zero.
 template <class Vector, class T> INLINE Vector read(const T* from, long count) {
@@ -58,8 +71,16 @@ INLINE elements narrow(floats x) {
 #else
 typedef _Float16 element;
 typedef element elements __attribute__((vector_size(LANES * 2)));
+#if defined(__AVX512F__)  // or the compiler converts one number at a time
+INLINE floats widen(elements x) { return _mm512_cvtph_ps((__m256i)x); }
+INLINE elements narrow(floats x) { return (elements)_mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#elif defined(__AVX2__) && defined(__F16C__)
+INLINE floats widen(elements x) { return _mm256_cvtph_ps((__m128i)x); }
+INLINE elements narrow(floats x) { return (elements)_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT); }
+#else
 INLINE floats widen(elements x) { return __builtin_convertvector(x, floats); }
 INLINE elements narrow(floats x) { return __builtin_convertvector(x, elements); }
+#endif
 #endif
 INLINE floats rounded(floats x) { return widen(narrow(x)); }
 INLINE floats load(const element* from, long count = LANES) { return widen(read<elements>(from, count)); }
@@ -77,10 +98,29 @@ INLINE float sum(floats x) {
   return (total[0] + total[2]) + (total[1] + total[3]);
 }
 
-INLINE float largest(floats x) {
-  float most = x[0];
-  for (int i = 1; i < LANES; i++) most = std::max(most, x[i]);
-  return most;
+// Swaps the lanes of `a` whose number has BIT with those of `b` whose number lacks it.
+template <unsigned BIT, unsigned... I> INLINE void exchange(floats& a, floats& b, std::integer_sequence<unsigned, I...>) {
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, words{__VA_ARGS__})
+#endif
+  floats first = SHUFFLE(a, b, (I & BIT ? LANES + I - BIT : I)...);
+  b = SHUFFLE(a, b, (I & BIT ? LANES + I : I + BIT)...), a = first;
+}
+using Lanes = std::make_integer_sequence<unsigned, LANES>;
+
+template <unsigned BIT = LANES / 2> INLINE void transpose(floats (&rows)[LANES]) {
+  UNROLL for (int i = 0; i < LANES; i++)
+    if (!(i & BIT)) exchange<BIT>(rows[i], rows[i + BIT], Lanes());
+  if constexpr (BIT > 1) transpose<BIT / 2>(rows);
+}
+
+template <unsigned BIT = LANES / 2> INLINE float largest(floats x) {
+  floats other = x;
+  exchange<BIT>(x, other, Lanes());
+  if constexpr (BIT > 1) return largest<BIT / 2>(larger(x, other));
+  return larger(x, other)[0];
 }
 
 // exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, good to float32's precision. NaN stays NaN.
@@ -96,6 +136,15 @@ INLINE floats exponential(floats x) {
 
 INLINE floats sigmoid(floats x) { return 1.f / (1.f + exponential(-x)); }
 INLINE floats silu(floats x) { return x * sigmoid(x); }
+INLINE floats tanh_gelu_share(floats x) { return sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); }  // (1 + tanh z) / 2
+
+// Abramowitz and Stegun's erf, 7.1.26.
+INLINE floats gelu(floats x) {
+  floats z = (x < 0 ? -x : x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
+  floats series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
+  floats tail = 0.5f * series * exponential(-z * z);
+  return x * (x < 0 ? tail : 1 - tail);
+}
 
 struct Gate {
   bool tanh_gelu;
@@ -104,7 +153,6 @@ struct Gate {
   floats operator()(floats x, floats up) const {
     x = x > limit ? splat(limit) : x;
     up = up > limit ? splat(limit) : up < -limit ? splat(-limit) : up;
-    floats inner = tanh_gelu ? 1.5957691216f * (x + 0.044715f * x * x * x) : slope * x;  // (1 + tanh z) / 2 = sigmoid 2z
-    return x * sigmoid(inner) * (up + shift);
+    return x * (tanh_gelu ? tanh_gelu_share(x) : sigmoid(slope * x)) * (up + shift);
   }
 };
