@@ -131,7 +131,8 @@ def show(found: Job) -> None:
         "status": job.status,
         "kind": job.kind,
         "model": job.model,
-        "loaded as": (made := job.provenance) and f"{made.revision}, {made.quantize or made.dtype}, {made.backend} back end",
+        "loaded as": (made := job.provenance)
+        and f"{made.revision}, {made.quantize or made.dtype}, {made.backend} back end",
         "progress": describe(job),
         "tokens": f"{job.usage.input_tokens:,} in, {job.usage.output_tokens:,} out",
         "params": job.params and json.dumps(job.params),

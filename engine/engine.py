@@ -10,7 +10,7 @@ import torch
 from .backends import build_stepper
 from .kernels import choose_kernels, choose_steady, reproducing_is_cheap
 from .kernels.interface import Kernels
-from .loading.devices import release_freed_memory
+from .loading.devices import settle_memory
 from .loading.loader import Loaded, load, packed_only
 from .loading.tokenizer_files import saved_files
 from .model_info import EngineOptions, ModelError
@@ -46,7 +46,7 @@ class Engine:
         self._token_types = getattr(loaded.model.config, "type_vocab_size", 0) if typed else 0
         with torch.inference_mode():
             self._stepper, self._sampler, self.info = build_stepper(loaded, options, kernels, steady)
-        release_freed_memory()
+        settle_memory()
         self._by_key: dict[int, Pending] = {}
         self._by_request: dict[Request, Pending] = {}
         self._finished: dict[int, Result] = {}

@@ -14,6 +14,7 @@ from . import driver
 log = logging.getLogger(__name__)
 
 _CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def claim_device(name: str | None) -> torch.device:
@@ -84,7 +85,13 @@ def default_dtype(stored: torch.dtype | None, device: torch.device) -> Dtype:
     return "float16" if stored == torch.float16 and device.type == "cuda" else "float32"
 
 
-def release_freed_memory() -> None:
-    """glibc keeps what held the weights before they were packed: 460 MB for a model of 540 MB."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+def settle_memory() -> None:
+    """glibc keeps what held the weights before they were packed: 460 MB for a model of 540 MB.
+
+    Yet it gives a step's tensors back to the system, and faulting them in again takes 7% of a step.
+    """
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it takes
+        libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)

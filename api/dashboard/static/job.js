@@ -184,7 +184,7 @@ function provenanceCard(job) {
   const model = (label, made) =>
     made
       ? [
-          [label, `${made.model} · ${made.dtype} · ${made.backend} back end`],
+          [label, `${made.model} · ${made.quantize ?? made.dtype} · ${made.backend} back end`],
           ["Revision", code(made.revision)],
           ["Chat template", code(made.template_hash)],
           ["Model's defaults", fields(made.defaults)],

@@ -1,6 +1,8 @@
 // Attention over tiles, compiled for one head SIZE. A row is one head of one token.
 // Prompts and decoded tokens run the same code, on blocks of keys that lie at fixed positions. A key that a row cannot
 // see adds an exact zero. So a row's bits do not depend on its tile, unless its keys are split into parts and merged.
+#include <omp.h>
+
 #include <array>
 #include <memory>
 #include <vector>
@@ -41,6 +43,7 @@ struct Block {
 };
 
 struct Staged {
+  Block blocks[2];  // this one and the next
   floats keys[DEPTH_VECTORS * LANES][VECTORS];  // a lane for each key
   words copies[KEYS / PACK][WIDTH];
   const operand* values[KEYS / PACK];  // a lane for each of a head's numbers, with PACK keys' operands
@@ -52,7 +55,8 @@ struct Staged {
         UNROLL for (int k = 0; k < LANES; k++) {
           long at = d * LANES * PACK;
           square[k] = (floats)operands(block.keys[v * LANES + k] + at, SIZE % (LANES * PACK) ? SIZE - at : LANES * PACK);
-          __builtin_prefetch(block.values[v * LANES + k] + at, 0, 2);
+          int piece = d * LANES + k;  // of these keys' values, in the order in which they lie
+          __builtin_prefetch(block.values[v * LANES + piece / DEPTH_VECTORS] + piece % DEPTH_VECTORS * LANES * PACK, 0, 2);
         }
         transpose(square);
         UNROLL for (int k = 0; k < LANES; k++) keys[d * LANES + k][v] = square[k];
@@ -126,53 +130,68 @@ struct Step {
   void locate(Block& block, const Tile& tile, long kv_head, long at, long start, long end) const {
     static const element ZEROS[SIZE] = {};
     block.at = at, block.first = std::max(start - at, 0L), block.end = std::clamp<long>(end - at, 0, KEYS);
-    for (int k = 0; k < KEYS; k++) block.keys[k] = block.values[k] = ZEROS;
+    if (!block.end) return;
+    for (int k = 0; k < block.first; k++) block.keys[k] = block.values[k] = ZEROS;
+    for (int k = block.end; k % LANES; k++) block.keys[k] = block.values[k] = ZEROS;
     for (long k = block.first; !page_size && k < block.end; k++) {
       block.keys[k] = keys + (tile.base + at + k) * key_stride + kv_head * SIZE;
       block.values[k] = values + (tile.base + at + k) * value_stride + kv_head * SIZE;
     }
     if (!page_size) return;
-    const int32_t* page = pages + tile.base + (at + block.first) / page_size;
-    for (long k = block.first, offset = (at + k) % page_size; k < block.end; k++) {
+    const int32_t* page = pages + tile.base + uint32_t(at + block.first) / uint32_t(page_size);
+    for (long k = block.first, offset = uint32_t(at + k) % uint32_t(page_size); k < block.end; k++) {
       block.keys[k] = keys + *page * key_stride + (kv_head * page_size + offset) * SIZE;
       block.values[k] = values + *page * value_stride + (kv_head * page_size + offset) * SIZE;
       if (++offset == page_size) offset = 0, page++;
     }
   }
 
-  // Turns scores into weights, for the vectors from `low` to `high`. The one copy, so that every row is rounded alike.
-  __attribute__((noinline)) void weigh(Row* rows, int count, int32_t at, int low, int high) const {
+  // The scores of keys from `at`, with the bias and the cap, as powers of two.
+  floats adjusted(floats scores, const Row& row, int32_t at) const {
+    scores *= scale;
+    for (int i = 0; bias && i < LANES && at + i < row.end; i++)
+      scores[i] += bias[row.head * (2 * bias_reach + 1) + bias_reach + row.position - at - i];
+    return LOG2E * (softcap ? softcap * (2 * sigmoid(scores * (2 / softcap)) - 1) : scores);
+  }
+
+  // Turns V vectors of scores into weights.
+  template <int V> void weigh(Row* rows, int count, int32_t at, int vector) const {
+    const bool plain = !bias && !softcap;
+    const float factor = scale * LOG2E;
     ints lanes;
-    for (int i = 0; i < LANES; i++) lanes[i] = i;
+    UNROLL for (int i = 0; i < LANES; i++) lanes[i] = i;
+    float falls[(ROWS + LANES - 1) / LANES * LANES] = {};
+    at += vector * LANES;
     for (int r = 0; r < count; r++) {
       Row& row = rows[r];
-      const bool masked = row.start > at + low * LANES || row.end < at + high * LANES;
+      floats* scores = row.scores + vector;
+      for (int v = 0; !plain && v < V; v++) scores[v] = adjusted(scores[v], row, at + v * LANES);
+      const bool masked = row.start > at || row.end < at + V * LANES;
       floats most = splat(row.state.peak);
-      for (int v = low; v < high; v++) {
-        floats scores = row.scores[v] * scale;
-        ints key = lanes + (at + v * LANES);
-        for (int i = 0; bias && i < LANES && key[i] < row.end; i++)
-          scores[i] += bias[row.head * (2 * bias_reach + 1) + bias_reach + row.position - key[i]];
-        if (softcap) scores = softcap * (2 * sigmoid(scores * (2 / softcap)) - 1);
-        if (masked) scores = (words)(key - row.start) < uint32_t(row.end - row.start) ? scores : splat(-INFINITY);
-        most = larger(most, row.scores[v] = scores);
+      UNROLL for (int v = 0; v < V; v++) {
+        floats score = scores[v] * (plain ? factor : 1);
+        if (masked) score = (words)(lanes + (at + v * LANES - row.start)) < uint32_t(row.end - row.start) ? score : splat(-INFINITY);
+        most = larger(most, scores[v] = score);
       }
       float peak = largest(most);
-      row.shrink = row.state.peak - peak, row.state.peak = peak;
+      falls[r] = row.state.peak - peak, row.state.peak = peak;
     }
-    for (Row* row = rows; row < rows + count; row++) {
-      floats shrink = row->shrink ? exponential(splat(row->shrink)) : splat(1), added{};
-      for (int v = low; v < high; v++) {
-        floats weights = exponential(row->scores[v] - row->state.peak);
-        save((operand*)row->scores + v * LANES, weights);
-        added += weights;
+    for (int r = 0; r < ROWS; r += LANES) save(falls + r, power_of_two(load(falls + r)));
+    for (int r = 0; r < count; r++) {
+      Row& row = rows[r];
+      const float peak = row.state.peak;
+      floats added{};
+      UNROLL for (int v = 0; v < V; v++) {
+        floats weights = power_of_two(row.scores[vector + v] - peak);
+        save((operand*)row.scores + (vector + v) * LANES, weights);
+        added += weights;  // the same if it is fused with the last product, which is exact
       }
-      row->shrink = shrink[0], row->state.total = fused(row->state.total, shrink, added);
+      row.shrink = falls[r], row.state.total = fused(row.state.total, splat(falls[r]), added);
     }
   }
 
   __attribute__((noinline)) void finish(const State& state, long token, long head) const {
-    float total = sum(state.total) + (sinks ? std::exp(sinks[head] - state.peak) : 0), share = total ? 1 / total : 1;
+    float total = sum(state.total) + (sinks ? std::exp2(sinks[head] * LOG2E - state.peak) : 0), share = total ? 1 / total : 1;
     element* to = out + (token * kv_heads * group + head) * SIZE;
     UNROLL for (int w = 0; w < WIDTH; w++) save(to + w * LANES, state.mixed[w] * share, SIZE - w * LANES);
   }
@@ -204,7 +223,7 @@ struct Step {
         start = std::min<long>(start, rows[r].start), end = std::max<long>(end, rows[r].end);
       }
 
-    Block blocks[2];
+    Block* const blocks = staged.blocks;
     locate(blocks[0], tile, kv_head, start / KEYS * KEYS, start, end);
     for (int k = blocks[0].first; page_size && k < blocks[0].end; k++) prefetch(blocks[0].keys[k]);
     for (Block *block = blocks, *next = blocks + 1; block->at < end; std::swap(block, next)) {
@@ -214,7 +233,7 @@ struct Step {
           int size = count / bands + (band < count % bands), low = KEYS, high = 0;
           for (Row* row = rows + first; row < rows + first + size; row++)
             low = std::min<long>(low, row->start - block->at), high = std::max<long>(high, row->end - block->at);
-          if (low < KEYS && high > 0) work(rows + first, size, std::max(low, 0), std::min(high, KEYS));
+          if (low < std::min(high, KEYS) && high > 0) work(rows + first, size, std::max(low, 0), std::min(high, KEYS));
           first += size;
         }
       };
@@ -222,7 +241,8 @@ struct Step {
       each_band([&](Row* band, int size, int low, int high) {
         low /= LANES, high = (high + LANES - 1) / LANES;
         for (int v = low; v < high; v += ACROSS) SCORE[(size - 1) * ACROSS + std::min(high - v, ACROSS) - 1](band, staged, v);
-        weigh(band, size, block->at, low, high);
+        static constexpr std::array WEIGH{&Step::weigh<1>, &Step::weigh<2>, &Step::weigh<3>, &Step::weigh<4>};
+        (this->*WEIGH[high - low - 1])(band, size, block->at, low);
       });
       staged.take_values(*block);
       locate(*next, tile, kv_head, block->at + KEYS, start, end);
@@ -244,7 +264,7 @@ struct Step {
     for (int number = 0; number < count; number++) whole.peak = std::max(whole.peak, part(token, number, head).peak);
     for (int number = 0; number < count; number++) {
       const State& one = part(token, number, head);
-      float share = std::exp(one.peak - whole.peak);
+      float share = std::exp2(one.peak - whole.peak);
       whole.total += share * one.total;
       for (int w = 0; w < WIDTH; w++) whole.mixed[w] += share * one.mixed[w];
     }
@@ -275,7 +295,8 @@ EXPORT void attend(const element* queries, const element* keys, const element* v
     if (first_part[decoded]) {
 #pragma omp barrier
     }
-#pragma omp for schedule(dynamic) nowait
+    const long together = counts[2] >= 4 * omp_get_num_threads() ? kv_heads : 1;  // a page's heads lie side by side
+#pragma omp for schedule(dynamic, together) nowait
     for (long item = 0; item < counts[2] * kv_heads; item++) step.attend(narrow[item / kv_heads], item % kv_heads);
     if (first_part[decoded]) {
 #pragma omp barrier

@@ -123,27 +123,27 @@ template <unsigned BIT = LANES / 2> INLINE float largest(floats x) {
   return larger(x, other)[0];
 }
 
-// exp(x) = 2^n exp(r) with |r| <= ln(2) / 2, good to float32's precision. NaN stays NaN.
-INLINE floats exponential(floats x) {
-  x = x > 88.f ? splat(88.f) : x;
-  floats shifted = x * 1.44269504f + 12582912.f;  // adding 1.5 * 2^23 leaves n in the low bits
-  floats n = shifted - 12582912.f;
-  floats r = x - n * 0.693359375f + n * 2.12194440e-4f;
-  floats series = splat(1.f / 5040);
-  for (float term : {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f}) series = series * r + term;
-  return x < -87.f ? floats{} : series * (floats)(((words)shifted + 127) << 23);
+constexpr float LOG2E = 1.44269504f;
+
+// 2^x = 2^n 2^r with |r| <= 1/2, good to 2e-7, for x up to 127. It is 1 at 0, and 0 from -127 down. NaN stays NaN.
+INLINE floats power_of_two(floats x) {
+  x = larger(splat(-127), x);
+  floats shifted = x + (12582912.f + 127);  // adding 1.5 * 2^23 leaves the exponent in the low bits
+  floats r = x - (shifted - (12582912.f + 127)), series = splat(0.00132647272f);
+  UNROLL for (float term : {0.00967151281f, 0.0555073374f, 0.240222421f, 0.693146978f, 1.f}) series = fused(series, r, splat(term));
+  return series * (floats)((words)shifted << 23);
 }
 
+INLINE floats exponential(floats x) { return power_of_two(x > 87.f ? splat(87 * LOG2E) : x * LOG2E); }
 INLINE floats sigmoid(floats x) { return 1.f / (1.f + exponential(-x)); }
 INLINE floats silu(floats x) { return x * sigmoid(x); }
 INLINE floats tanh_gelu_share(floats x) { return sigmoid(1.5957691216f * (x + 0.044715f * x * x * x)); }  // (1 + tanh z) / 2
 
 // Abramowitz and Stegun's erf, 7.1.26.
 INLINE floats gelu(floats x) {
-  floats z = (x < 0 ? -x : x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
-  floats series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  floats tail = 0.5f * series * exponential(-z * z);
-  return x * (x < 0 ? tail : 1 - tail);
+  floats size = (floats)((words)x & 0x7FFFFFFF), t = 1 / (1 + 0.2316419f * size);
+  floats series = t * (0.127414796f + t * (-0.142248368f + t * (0.710706871f + t * (-0.726576014f + t * 0.530702715f))));
+  return larger(floats{}, x) - size * series * power_of_two(-0.5f * LOG2E * x * x);
 }
 
 struct Gate {
