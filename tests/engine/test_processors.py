@@ -82,7 +82,9 @@ def assert_rows_are_their_own(product, x):
 def test_a_packed_product_equals_the_plain_one(processor, dtype):
     for x, *layer in layers(dtype):
         product = cpu.linear(*layer)
-        torch.testing.assert_close(product(x[None])[0], exactly(x, *layer).to(dtype))
+        gated = isinstance(layer[2], Gate) and dtype == torch.float32  # which multiplies two sums' errors
+        margins = {"atol": 2e-5, "rtol": 2e-5} if gated else {}
+        torch.testing.assert_close(product(x[None])[0], exactly(x, *layer).to(dtype), **margins)
         assert_rows_are_their_own(product, x)
 
 
