@@ -122,7 +122,7 @@ def test_attention_equals_the_plain_one_whatever_its_tiles(processor, dtype):
 @pytest.mark.parametrize(
     ("source", "flags", "instruction"),
     [
-        ("linear.cpp", "-march=sapphirerapids -DELEMENT=1 -DTILES=1", "tdpbf16ps"),
+        ("linear.cpp", "-march=sapphirerapids -DELEMENT=1 -DTILES=1 -DBYTES=0", "tdpbf16ps"),
         ("linear.cpp", "-march=sapphirerapids -DELEMENT=1 -DTILES=1 -DBYTES=1", "tdpbusd"),
         ("linear.cpp", "-march=alderlake -DELEMENT=0 -DBYTES=1", "vpdpbusd"),
         ("attention.cpp", "-march=cooperlake -DELEMENT=1 -DSIZE=64", "vdpbf16ps"),
