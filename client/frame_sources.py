@@ -43,7 +43,7 @@ class FrameSource(Source):
         kept = [name for name in own if (name in options["keep"] if "keep" in options else name not in stale)]
         firm = _FIXED - fields | {options.get("output_column")}
         if options.keys() & {"stages", "chunk"}:  # later stages know them by these names
-            firm = set(ours)
+            firm = frozenset(ours)
         header = side_by_side(kept, [(name, name not in firm) for name in added.column_names], numbered=True)
         theirs, names = dict(zip(kept, header, strict=False)), header[len(kept) :]
         whole = places == list(range(len(self.frame.rows)))

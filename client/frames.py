@@ -113,7 +113,9 @@ class ArrowFrame(Frame):
         _write(self.rows, [], file)
 
     def joined(self, places: list[int] | None, kept: Mapping[str, str], added: pa.Table) -> Any:
-        table = (self.rows if places is None else self.rows.take(places)).select(list(kept))
+        table = (self.rows if places is None else self.rows.take(pa.array(places, pa.int64()))).select(
+            list(kept)
+        )
         fields = [*(field.with_name(kept[field.name]) for field in table.schema), *added.schema]
         same = list(kept.values()) == self.names  # or the writer's notes would describe other columns
         schema = pa.schema(fields, table.schema.metadata if same else None)
@@ -136,7 +138,9 @@ class DatasetFrame(ArrowFrame):
         from datasets import concatenate_datasets
 
         whole = self.of_table(added)
-        if kept:
+        if places == []:  # joining would leave out a data set with no rows, and its columns with it
+            whole = self.of_table(ArrowFrame(self.rows.with_format("arrow")[:1]).joined([], kept, added))
+        elif kept:
             rows = self.rows.with_format(None)
             rows = (rows if places is None else rows.select(places)).select_columns(list(kept))
             rows = rows.rename_columns({name: new for name, new in kept.items() if name != new})

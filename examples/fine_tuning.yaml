@@ -1,4 +1,4 @@
 - {op: generate, model: chat, template: "{prompt}", output: answer, params: {n: 4, temperature: 1, max_tokens: 64}}
 - {op: score, model: judge, prompt: "{prompt}", response: "{answer}", output: reward}
 - {op: best, by: reward}
-- {op: keep, column: reward, at_least: 0}
+- {op: keep, column: reward, at_least: -0.5}

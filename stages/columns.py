@@ -28,7 +28,7 @@ class Column(NamedTuple):
         return cls(_OF_SCALARS.get(str(shape), "structure"), shape)
 
 
-TEXT, NUMBER, INTEGER, BOOLEAN = map(Column.of, ("str", "float", "int", "bool"))
+TEXT, NUMBER, INTEGER, BOOLEAN = Column.of("str"), Column.of("float"), Column.of("int"), Column.of("bool")
 MATCH, VECTOR = Column("match", "str"), Column("vector", holds="embedding")
 
 

@@ -168,10 +168,11 @@ def test_the_fine_tuning_example(service):
     with Client() as client:
         job = client.submit(EXAMPLES / "questions.jsonl", model="chat", kind="best_of_n", params=params)
         liked = [
-            (row["prompt"], row["output"][0]) for row in job.to_arrow().to_pylist() if row["score"][0] >= 0
+            (row["prompt"], row["output"][0]) for row in job.to_arrow().to_pylist() if row["score"][0] >= -0.5
         ]
     written = [line["messages"] for line in read_rows(service.folder / "train.jsonl")]
-    assert [(asked["content"], answer["content"]) for asked, answer in written] == liked != []
+    assert [(asked["content"], answer["content"]) for asked, answer in written] == liked
+    assert 0 < len(liked) < 6
 
 
 def test_the_majority_vote_example(service):
