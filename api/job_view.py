@@ -122,6 +122,7 @@ def _describe(job: Job, progress: Progress, estimate: Estimate | None) -> JobObj
         system=spec.system,
         system_template=spec.system_template,
         schema=spec.schema,
+        labels=spec.labels,
         shape=spec.shape,
         output_column=spec.output_column,
         keep=spec.keep,

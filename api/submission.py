@@ -13,6 +13,7 @@ from ..formats.errors import FileError, line_too_long
 from ..formats.reading import read_rows
 from ..protocol import strict_json
 from ..protocol.bodies import ENDPOINT_KINDS, Endpoint, check_params
+from ..protocol.bodies.decisions import DECISIONS
 from ..protocol.errors import RequestError
 from ..protocol.exports import OutputOptions
 from ..protocol.jobs import FILE_OPTIONS, BatchRequest, JobKind, JobRequest, Submission, window_seconds
@@ -25,6 +26,7 @@ from ..rows.spec import ENDPOINTS, JobSpec, Stage, format_of
 from ..rows.templates import check_braces, check_template
 from ..rows.values import read_object
 from ..stages.flows import stages_of
+from ..stages.questions import check_decision_output, spelled_out
 from ..stages.recipes import check_output, stages_for
 from ..stages.typed_answers import check_schema
 from ..store import files, jobs, models
@@ -37,7 +39,7 @@ from .staging import check_inline, staged_spec
 from .urls import check_folder, sources_at
 
 ROWS_SEARCHED_FOR_MODEL = 1000
-_WITHOUT_TURNS = ("/v1/embeddings", "/v1/rerank", "/v1/score")
+_WITHOUT_TURNS = (DECISIONS, "/v1/embeddings", "/v1/rerank", "/v1/score")
 _FIRST_FIELDS = frozenset(
     {
         "webhook_url",
@@ -77,7 +79,7 @@ def submit(
             [] if request.input_file_id is None else [request.input_file_id]
         )
         uploads = [_input_file(service, owner, file_id) for file_id in file_ids]
-        (spec, stages), rows = _job_spec(service, request), _inline_rows(service, request)
+        (spec, stages), rows = _job_spec(service, spelled_out(request)), _inline_rows(service, request)
         check_inline(service.settings, spec, stages, rows)
         sources = [_source(service, file, several=len(uploads) > 1) for file in uploads]
         urls = request.model_dump(include={"input_url", "output_url"})
@@ -161,12 +163,18 @@ def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stag
         return staged_spec(service.settings, service.database, request, written), written
     model = models.require(service.database, request.model or "")
     kind = request.kind or model.kind
+    if request.endpoint == DECISIONS and model.kind != "generation":
+        own = "; a classifier gives its own labels unasked" * (model.kind == "reward")
+        message = f'"{model.name}" is served for {model.kind}, and decisions need a chat model{own}'
+        raise RequestError(message, param="model")
     endpoint = _endpoint(kind, request.endpoint, has_chat_template=model.info.template_hash is not None)
     params = {name: value for name, value in request.params.items() if value is not None}
     stages = stages_for(kind, model.name, params)
     params = {name: value for name, value in params.items() if all(name != stage.param for stage in stages)}
     check_params(endpoint, params, service.settings.max_n)
     check_output(kind, request)
+    if endpoint == DECISIONS:
+        check_decision_output(params, request)
     if request.template is not None:
         check_template(request.template)
     if request.system_template is not None:
@@ -175,9 +183,10 @@ def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stag
         if getattr(request, name) is not None and endpoint in ("/v1/completions", *_WITHOUT_TURNS):
             raise RequestError(f"`{name}` needs a conversation, but {endpoint} takes plain text", param=name)
     if request.schema is not None:
-        if ENDPOINT_KINDS[endpoint] != "generation":
+        if endpoint in (*_WITHOUT_TURNS, "/v1/rewards"):
+            purpose = "decisions" if endpoint == DECISIONS else kind
             raise RequestError(
-                f"`schema` needs generated answers, and this job is for {kind}", param="schema"
+                f"`schema` needs generated answers, and this job is for {purpose}", param="schema"
             )
         check_schema(request.schema, params)
     if request.response_columns is not None and endpoint != "/v1/rewards":
@@ -199,6 +208,7 @@ def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stag
         system=request.system,
         system_template=request.system_template,
         schema=request.schema,
+        labels=request.labels,
         response_columns=request.response_columns,
         drop_last_answer=request.drop_last_answer,
         id_column=request.id_column,

@@ -93,6 +93,7 @@ _DETAILS: dict[str, dict[str, Any]] = {
     "template_file": {"metavar": "FILE"},
     "system_file": {"metavar": "FILE"},
     "schema": {"metavar": "FILE"},
+    "questions": {"metavar": "FILE"},
     "endpoint": {"metavar": "PATH"},
     "output": {"metavar": "FILE"},
     "input_url": {"metavar": "URL"},

@@ -8,6 +8,7 @@ from typing import Any
 from ..formats.errors import FileError
 from ..formats.reading import OpenFile, open_file
 from ..protocol.bodies import BODY_TYPES, check_params
+from ..protocol.bodies.decisions import DECISIONS
 from ..protocol.errors import RequestError
 from ..protocol.exports import OutputOptions
 from ..protocol.jobs import FILE_OPTIONS, JobRequest
@@ -21,6 +22,7 @@ from ..rows.templates import check_braces, check_template, list_columns
 from ..settings import Settings
 from ..stages.flows import Flow, checked_flow, stages_of
 from ..stages.inputs import InputCheck
+from ..stages.questions import check_decision_output, spelled_out
 from ..stages.recipes import check_output
 from ..stages.typed_answers import check_schema
 from .environment import read_settings
@@ -87,11 +89,14 @@ def written_stages(request: Mapping[str, Any]) -> list[Stage] | None:
 
 def check_fields(request: Mapping[str, Any], settings: Settings) -> None:
     """Refuses what the API would too, but only once the model has loaded."""
+    request = _spelled_out(request)
     try:
         if stages := written_stages(request):
             checked_flow(stages, {}, settings).check_output(OutputOptions.model_validate(request))
         else:
             _check_params(request, settings)
+        if request.get("endpoint") == DECISIONS:
+            check_decision_output(request.get("params", {}), OutputOptions.model_validate(request))
         if "template" in request:
             check_template(request["template"])
         check_braces(request.get("system_template", ""), "system_template")
@@ -102,9 +107,19 @@ def check_fields(request: Mapping[str, Any], settings: Settings) -> None:
         raise OptionError(refusal.message) from None
 
 
+def _spelled_out(request: Mapping[str, Any]) -> Mapping[str, Any]:
+    whole = request if "input_url" in request else {"input_file_id": "", **request}
+    try:
+        meant = spelled_out(JobRequest.model_validate(whole))
+    except RequestError as refusal:
+        raise OptionError(refusal.message) from None
+    return {**request, **meant.model_dump(include={"endpoint", "params"}, exclude_defaults=True)}
+
+
 def _check_params(request: Mapping[str, Any], settings: Settings) -> None:
     params = {name: value for name, value in request.get("params", {}).items() if name != "reward_model"}
     routes = ENDPOINTS[request["kind"]] if "kind" in request else BODY_TYPES
+    routes = [DECISIONS] if request.get("endpoint") == DECISIONS else routes
     refusals = []
     # The route that knows most of the names has the most useful complaint.
     for route in sorted(routes, key=lambda route: len(params.keys() - BODY_TYPES[route].model_fields.keys())):
@@ -123,7 +138,7 @@ def _check_columns(
     if "stages" in request:
         specs = [_check_stage_columns(opened, rows, request, settings, file.place)]
     else:
-        specs = _possible_specs(opened, request)
+        specs = _possible_specs(opened, _spelled_out(request))
     errors = (parse_row(row, spec, settings).error for spec in specs for row in rows)
     first = next(errors)
     if first and all(error and error.code == "missing_column" for error in (first, *errors)):
@@ -139,6 +154,8 @@ def _check_columns(
 def _possible_specs(opened: OpenFile, request: Mapping[str, Any]) -> list[JobSpec]:
     request = {**request, "kind": "embedding"} if "chunk" in request else request
     columns = {name: request[name] for name in request.keys() & _NAMING_COLUMNS}
+    if request.get("endpoint") == DECISIONS:
+        columns["params"] = request.get("params", {})
     return [
         opened.described_in(JobSpec(kind, request["model"], endpoint, **columns))
         for kind in ([request["kind"]] if "kind" in request else ENDPOINTS)

@@ -35,7 +35,9 @@ class FrameSource(Source):
         places = results[PLACE].to_pylist()
         ours = results.column_names[results.column_names.index(PLACE) :]
         typed = shape_of(options["schema"]) if "schema" in options else None
-        fields = {name for name in (typed if isinstance(typed, dict) else ()) if f"output.{name}" not in ours}
+        questions = options.get("questions") or options.get("params", {}).get("questions", ())
+        chosen = typed if isinstance(typed, dict) else questions
+        fields = {name for name in chosen if f"output.{name}" not in ours}
         added = results.select([name for name in ours if name in fields or name not in _OF_NO_USE])
         own, stale = self.frame.names, superseded(self.frame.names, added.column_names)
         if missing := [name for name in options.get("keep", ()) if name not in own]:

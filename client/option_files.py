@@ -25,6 +25,8 @@ def with_contents(given: Mapping[str, Any]) -> dict[str, Any]:
             read[field] = _text(name, given[name]).removesuffix("\n")  # which an editor adds by itself
     if "schema" in given:
         read["schema"] = _schema(given["schema"])
+    if isinstance(given.get("questions"), str | os.PathLike):
+        read["questions"] = _json("questions", given["questions"])
     if "stages" in given:
         read["stages"] = _stages(given["stages"], given.get("models") or {})
     elif given.get("models"):
@@ -82,12 +84,16 @@ def _schema(given: object) -> object:
             ) from None
     if not isinstance(given, str | os.PathLike):
         raise OptionError("`schema` must be a pydantic class, a dict or a file's name.")
+    return _json("schema", given)
+
+
+def _json(name: str, path: object) -> object:
     try:
-        return json.loads(_text("schema", given))
+        return json.loads(_text(name, path))
     except json.JSONDecodeError as error:
-        raise OptionError(f"The `schema` {given}, line {error.lineno}: {syntax_fault(error)}.") from None
+        raise OptionError(f"The `{name}` {path}, line {error.lineno}: {syntax_fault(error)}.") from None
     except RecursionError:
-        raise OptionError(f"The `schema` {given} is nested too deeply.") from None
+        raise OptionError(f"The `{name}` {path} is nested too deeply.") from None
 
 
 class _OnlyItsFields(GenerateJsonSchema):

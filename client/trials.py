@@ -11,8 +11,9 @@ from .errors import OptionError
 SHOWN_ROWS = 5
 SHOWN_RECORDS = 8
 SHOWN_CHARACTERS = 400
+SHOWN_CELLS = 40
 _KEY = "batchyard.estimate"
-_INPUT_FIELDS = ("instructions", "messages", "prompt", "query", "input", "responses", "documents")
+_INPUT_FIELDS = ("instructions", "messages", "prompt", "query", "input", "state", "responses", "documents")
 
 
 class Rows(list[dict[str, Any]]):
@@ -71,7 +72,8 @@ def shown_rows(results: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 def conclusions(job: JobObject) -> Iterator[str]:
     if (estimate := job.estimate) is None:
         return
-    generates = ENDPOINT_KINDS[job.endpoint] == "generation" or job.usage.output_tokens > 0
+    answers = ENDPOINT_KINDS[job.endpoint] == "generation" and job.endpoint != "/v1/systemone"
+    generates = answers or job.usage.output_tokens > 0
     shares = [f"{_percent(estimate.cut_off)} cut off"] * generates + [f"{_percent(estimate.failed)} failed"]
     rows = f"{job.request_counts.total:,}"
     yield f"Trial of {f'the first {rows}' if job.limit else f'{rows} random'} rows: {', '.join(shares)}."
@@ -125,11 +127,16 @@ def _text(value: object) -> str:
 def _answer(answer: Mapping[str, Any]) -> str:
     score = [f"(score {answer['score']:.4g})"] if answer.get("score") is not None else []
     text = [_shortened(answer["output"])] if "output" in answer else []
+    text += [f"{name}={_cell(cell)}" for name, cell in list(answer.get("decided", {}).items())[:SHOWN_CELLS]]
     if isinstance(vector := answer.get("embedding"), str):
         text = [_shortened(vector)]
     elif vector:
         text = [f"[{', '.join(f'{number:.3f}' for number in vector[:3])}, ...], {len(vector):,} numbers"]
     return " ".join(text + score + ["(cut off)"] * (answer.get("finish_reason") == "length"))
+
+
+def _cell(value: object) -> str:
+    return f"{value:.3g}" if isinstance(value, float) else _shortened(str(value))
 
 
 def _shortened(text: str) -> str:

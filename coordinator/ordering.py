@@ -10,7 +10,17 @@ from ..store.shards import Piece
 BLOCK_BYTES = 64  # about one page of the KV cache
 _MOST_BLOCKS = 8192  # half a megabyte, which is past any context
 _HEAD_BLOCKS = 2  # rows that differ this early have too little in common to be worth moving
-_PROMPT_FIELDS = ("tools", "instructions", "messages", "prompt", "query", "queries", "text_1", "input")
+_PROMPT_FIELDS = (
+    "tools",
+    "instructions",
+    "messages",
+    "prompt",
+    "query",
+    "queries",
+    "text_1",
+    "input",
+    "state",
+)
 
 
 class PrefixOrder:

@@ -74,6 +74,10 @@ class ModelInfo:
     add_special_tokens: bool = True  # to bare text, unless the request says
     route: str | None = None
     stop_texts: list[str] = field(default_factory=list)
+    labels: list[str] | None = None  # a classifier's, in the order of its logits
+    label_function: Literal["softmax", "sigmoid"] | None = None  # from those logits to probabilities
+    # A generation model's decision.json, with its template as `chat_template`, and any file of a `head`.
+    decision: Mapping[str, Any] | None = None
     unapplied: list[str] = field(default_factory=list)  # settings of generation_config.json that we lack
     set_length: int | None = None  # the operator's length, where that is not the model's own
     own_code: bool = False  # it runs code that it brought

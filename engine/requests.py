@@ -37,13 +37,14 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Request:
-    """One sequence of tokens to continue, embed or score."""
+    """One sequence of tokens to continue, embed or score, or after which to read some logits."""
 
     token_ids: tuple[int, ...]
-    sampling: Sampling | None = None  # None for embedding and reward models
+    sampling: Sampling | None = None  # None for embedding and reward models, and with `labels`
     token_type_ids: tuple[int, ...] | None = None  # for a sentence pair
     pool_from: int = 0  # leading tokens that an embedding's pooling leaves out
     scope: str = ""  # work is shared only between requests of one scope
+    labels: tuple[int, ...] = ()  # tokens whose logits a generation model gives, in place of an answer
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Generated:
 
 @dataclass(frozen=True, eq=False)
 class Pooled:
-    values: NDArray[np.float32]  # an embedding, or a classification head's raw logits; always finite
+    values: NDArray[np.float32]  # an embedding, or a classifier's or the labels' raw logits; always finite
     cached_tokens: int = 0
 
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from ..formats.tables import EXTRAS, Added
 from ..protocol.exports import OutputOptions
+from ..stages.questions import short_name
 from ..stages.typed_answers import typed_answer
 from .columns import JobColumns
 
@@ -17,9 +18,18 @@ class AnswerColumns:
     def __init__(self, columns: JobColumns, options: OutputOptions) -> None:
         self._outputs, self._typed = columns.outputs, columns.typed
         self._answers = columns.answers if options.shape == "columns" else "one"
-        main = "logits" if "logits" in columns.outputs else columns.outputs[0]
+        self._decided = list(columns.decided)
+        own = [name for name in columns.outputs if name not in EXTRAS]  # none in a job of decisions
+        main = "logits" if "logits" in own else next(iter(own), None)
         named = {main: options.output_column} if options.output_column else {}
         added = [Added(named.get(name, name), name, gives_way=name in EXTRAS) for name in columns.outputs]
+        decided = [
+            Added(short_name(name) if columns.one_choice else name, None, gives_way=True, shape=shape)
+            for name, shape in columns.decided.items()
+        ]
+        if main is None and options.output_column:
+            decided[0] = decided[0]._replace(name=options.output_column, gives_way=False)
+        added += decided
         if isinstance(self._typed, dict):
             added += [Added(name, None, gives_way=True, shape=shape) for name, shape in self._typed.items()]
         elif self._typed is not None:  # the answer has no fields, so its own column gets the type
@@ -31,7 +41,7 @@ class AnswerColumns:
         self.added = [each._replace(listed=self._answers == "several") for each in added]
 
     def of_answer(self, answer: Mapping[str, Any]) -> list[Any]:
-        cells = [*map(answer.get, self._outputs)]
+        cells = [*map(answer.get, self._outputs), *map(answer.get("decided", {}).get, self._decided)]
         if self._typed is None:
             return cells
         value = typed_answer(answer["output"], self._typed)

@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ..formats.errors import FileError
-from ..formats.shapes import Shape
+from ..formats.shapes import Shape, join
 from ..formats.surveys import Survey
 from ..formats.tables import EXTRAS
+from ..protocol.bodies.decisions import DECISIONS
 from ..protocol.strict_json import load_own
 from ..rows.layouts.table import PAIR, PAIRS
 from ..rows.result_lines import columns_of
 from ..rows.spec import JobSpec
+from ..stages.questions import asked_columns, label_columns
 from ..stages.recipes import RECIPES
 from ..stages.typed_answers import shape_of
 from ..store import sources
@@ -28,6 +30,8 @@ class JobColumns:
     answers: Literal["one", "pair", "several"] = "one"  # to a row
     typed: Shape = None  # of an answer, if the job has a schema
     has_envelopes: bool = False  # whose `custom_id` is not among the inputs
+    decided: Mapping[str, Shape] = field(default_factory=dict)  # of decisions, or of a classifier's labels
+    one_choice: bool = False  # those are `label` and its probabilities, which go by their short names
 
 
 def columns_of_job(results: Results) -> JobColumns:
@@ -44,9 +48,14 @@ def columns_of_job(results: Results) -> JobColumns:
             inputs.extend(source.survey)
         for name, survey in each.output.surveys.items():
             views[name].extend(survey)
-    outputs = RECIPES[job.spec.kind].columns
-    if job.spec.kind == "reward" and job.provenance.get(job.spec.model, {}).get("output_size", 1) > 1:
+    outputs = () if job.spec.endpoint == DECISIONS else RECIPES[job.spec.kind].columns
+    facts = job.provenance.get(job.spec.model, {}) if job.spec.kind == "reward" else {}
+    if facts.get("output_size", 1) > 1:
         outputs += ("logits",)
+    labels = facts.get("labels") if job.spec.endpoint == "/v1/rewards" else None
+    decided = label_columns(labels) if labels else asked_columns(job.spec.params)
+    for name, shape in views["decided"].columns.items():
+        decided[name] = join(decided.get(name), shape)
     seen = views["extras"].columns
     outputs += tuple(name for name in EXTRAS if name in seen)
     typed = None if job.spec.schema is None else shape_of(job.spec.schema)
@@ -63,6 +72,8 @@ def columns_of_job(results: Results) -> JobColumns:
         _answers(job.spec, inputs, seen),
         typed,
         has_envelopes,
+        decided,
+        bool(labels or job.spec.labels),
     )
 
 

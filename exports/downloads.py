@@ -6,9 +6,11 @@ from typing import Any
 from ..formats.jsonl_output import jsonl_chunks
 from ..formats.tables import Table
 from ..formats.writing import table_chunks
+from ..protocol.bodies.decisions import DECISIONS
 from ..protocol.errors import RequestError
 from ..protocol.exports import ExportFormat, ExportQuery, OutputOptions
 from ..protocol.strict_json import dumps
+from ..stages.questions import check_decision_output
 from ..stages.recipes import RECIPES, check_output, kinds_with
 from ..store.outputs import Fate
 from .columns import columns_of_job
@@ -61,6 +63,8 @@ def _options(results: Results, query: ExportQuery) -> OutputOptions:
     check_output(spec.kind, options)
     if spec.kind == "stages":
         results.flow().check_output(options)
+    elif spec.endpoint == DECISIONS:
+        check_decision_output(spec.params, options)
     return options
 
 

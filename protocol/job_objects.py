@@ -104,6 +104,7 @@ class JobObject(Resource):
     system: str | None
     system_template: str | None = None
     schema: dict[str, Any] | None = None  # type: ignore[assignment]
+    labels: list[str] | None = Field(None, description="The question that they stand for is in `params`.")
     response_columns: list[str] | None = None
     drop_last_answer: bool | None = None
     column_names: list[str] | None = None

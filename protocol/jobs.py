@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, model_validator
 
 from .bodies import Endpoint, full_path
+from .bodies.decisions import MAX_OPTIONS, Questions
 from .bodies.fields import Fields, Name, Params
 from .exports import OutputOptions
 from .files import MAX_LIFETIME_SECONDS, ExpiresAfter
@@ -43,6 +44,7 @@ def _check_distinct(names: list[str]) -> list[str]:
 
 
 ColumnNames = Annotated[list[Name], Field(min_length=1, max_length=2000), AfterValidator(_check_distinct)]
+Labels = Annotated[list[Name], Field(min_length=2, max_length=MAX_OPTIONS), AfterValidator(_check_distinct)]
 TrialRows = Annotated[int, Field(ge=1, le=MAX_TRIAL_ROWS)]
 Window = Annotated[str, AfterValidator(_check_window), Field(json_schema_extra={"pattern": _WINDOW})]
 AnyPath = Annotated[Endpoint, BeforeValidator(lambda url: full_path(url) if isinstance(url, str) else url)]
@@ -105,6 +107,12 @@ class JobRequest(OutputOptions, Submission):
     system_template: str | None = Field(None, description="The same, with columns filled in.")
     schema: Params | None = Field(  # type: ignore[assignment]
         None, description="A JSON schema that answers are held to. Each of its fields gets a typed column."
+    )
+    questions: Annotated[Questions, BeforeValidator(_check_text)] | None = Field(
+        None, description="Typed questions to ask of every row. Each gets a column, with probabilities."
+    )
+    labels: Labels | None = Field(
+        None, description="Options to choose among for every row. Gives `label`, and `p_NAME` for each."
     )
     response_columns: list[str] | None = Field(
         None, max_length=1000, description="The answers that a reward job scores. Empty: the input alone."
@@ -169,6 +177,8 @@ class JobRequest(OutputOptions, Submission):
             raise ValueError('give "input_column" or "template", not both')
         if self.system is not None and self.system_template is not None:
             raise ValueError('give "system" or "system_template", not both')
+        if self.questions and self.labels:
+            raise ValueError("give `questions` or `labels`, not both")
         if self.limit and self.sample:
             raise ValueError("give `limit` or `sample`, not both")
         if self.memo_file_id is not None and (self.id_column is None or self.limit or self.sample):

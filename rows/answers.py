@@ -3,6 +3,7 @@
 from typing import Any
 
 from ..protocol.strict_json import json_text
+from .decisions import cells_of, label_cells
 
 
 def choice_text(choice: dict[str, Any]) -> str:
@@ -15,7 +16,10 @@ def choice_text(choice: dict[str, Any]) -> str:
 
 
 def answers_in(body: dict[str, Any]) -> list[dict[str, Any]]:
-    """What an answer lacks is missing or None. It has a `choice` only if its place does not give that."""
+    """What an answer lacks is missing or None. It has a `choice` only if its place does not give that.
+
+    `decided` holds the cells of a decision or of a classifier's labels, whose names are the user's.
+    """
     if "choices" in body:
         return [*map(_choice_answer, body["choices"])]
     if "results" in body:  # a ranking, put back in the order of its documents, of which `top_n` drops some
@@ -23,8 +27,10 @@ def answers_in(body: dict[str, Any]) -> list[dict[str, Any]]:
         return [item | {"choice": item["index"], "score": item["relevance_score"]} for item in ranked]
     if "output" in body:
         return [_response_answer(body)]
+    if "answers" in body:
+        return [{"decided": cells_of(body["answers"]), "truncated_tokens": body.get("truncated_tokens")}]
     items: list[dict[str, Any]] = body["data"]
-    return items
+    return [item | {"decided": label_cells(item)} if "label" in item else item for item in items]
 
 
 def _choice_answer(choice: dict[str, Any]) -> dict[str, Any]:

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..protocol.bodies import Endpoint
+from ..protocol.bodies.decisions import DECISIONS
 from ..protocol.bodies.pooling import SCORE_NAMES
+from ..protocol.errors import RequestError
 from ..protocol.warnings import Remark
 from .layouts import prompts, table, turns
-from .layouts.cells import Cells, ambiguous
+from .layouts.cells import Cells, ambiguous, json_in_cell
 from .layouts.context import before_answer, in_context
 from .layouts.prompts import Prompt
 from .layouts.rewards import reward_body
@@ -31,6 +33,8 @@ def bare_request(
     prompt = prompts.find_prompt(cells, spec, max_length)
     if endpoint == "/v1/rewards":
         body = reward_body(cells, prompt, spec)
+    elif endpoint == DECISIONS:
+        body = _decision_body(cells, prompt, spec)
     elif endpoint == "/v1/embeddings":
         body = _embedding_body(cells, prompt or prompts.blank_prompt(cells))
     else:
@@ -95,6 +99,19 @@ def _embedding_body(cells: Cells, prompt: Prompt) -> dict[str, Any]:
                 "input_column",
             )
     return {"input": prompt.value}
+
+
+def _decision_body(cells: Cells, prompt: Prompt | None, spec: JobSpec) -> dict[str, Any]:
+    """A `state` beside a text may be part of an address, so it counts first only beside `questions`."""
+    own = None if "questions" in spec.params else cells.take("questions")
+    if "state" in cells and not (prompt and (prompt.named or own is None)):
+        prompt = Prompt(cells.raw("state"))
+        cells.used.add("state")
+    state = (prompt or prompts.blank_prompt(cells)).value
+    if own is None and "questions" not in spec.params:
+        message = "the row has no `questions`, nor has its job; give `questions` (--questions) or `labels`"
+        raise RequestError(message, code="missing_column", param="questions")
+    return {"state": state, "questions": json_in_cell(own) if isinstance(own, str) else own}
 
 
 def _ranking_body(cells: Cells, spec: JobSpec, max_length: int) -> dict[str, Any]:

@@ -174,6 +174,7 @@ _INPUT_FIELDS = {
     "/v1/chat/completions": ["messages"],
     "/v1/completions": ["prompt"],
     "/v1/responses": ["input"],
+    "/v1/systemone": ["state"],
     "/v1/rerank": ["query"],
     "/v1/score": [first for first, _ in SCORE_NAMES],
 }

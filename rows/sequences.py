@@ -13,6 +13,8 @@ def sequences_in(body: Mapping[str, Any]) -> int:
     for name, value in body.items():
         if type(value) is list and value and (name in _LISTS or (name in _INPUTS and _is_input(value[0]))):
             count = max(count, len(value))
+    if type(questions := body.get("questions")) is dict:
+        count = max(count, len(questions))
     n = body.get("n")
     return min(count * n if type(n) is int and n > 0 else count, _MOST)
 

@@ -18,7 +18,7 @@ FileFormat = Literal["jsonl", "csv", "tsv", "xlsx", "parquet", "arrow"]
 WITH_HEADER: tuple[FileFormat, ...] = ("csv", "tsv", "xlsx")
 
 ENDPOINTS: dict[JobKind, tuple[Endpoint, ...]] = {
-    "generation": ("/v1/chat/completions", "/v1/completions", "/v1/responses"),
+    "generation": ("/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/systemone"),
     "embedding": ("/v1/embeddings",),
     "reward": ("/v1/rewards", "/v1/rerank", "/v1/score"),
     "best_of_n": ("/v1/chat/completions", "/v1/completions"),
@@ -58,6 +58,7 @@ class JobSpec:
     system: str | None = None
     system_template: str | None = None
     schema: dict[str, Any] | None = None
+    labels: list[str] | None = None  # their question is in `params`
     response_columns: Sequence[str] | None = None
     drop_last_answer: bool | None = None
     other_models: Sequence[str] = ()  # served beside `model` when the job was made: a row for one means it

@@ -16,6 +16,8 @@ Message = dict[str, Any]
 def conversations_of(row: ParsedRow, reply: Mapping[str, Any]) -> list[dict[str, Any]]:
     """A prompt of token ids makes none. Of ranked answers, only the best does."""
     body = row.body
+    if row.endpoint == "/v1/systemone":
+        return []
     if row.endpoint == "/v1/responses":
         body, answers = _chat_body(body), [_turn_of_response(dict(reply))]
     else:

@@ -15,6 +15,7 @@ from . import best_of_n
 from .cells import Cells, Record
 from .conversations import PROMPT_FIELDS, beyond_plain_cells, beyond_plain_turns
 from .pairs import pair_of
+from .questions import decided_cells
 from .records import Records
 
 View = Callable[
@@ -52,7 +53,7 @@ RECIPES: Mapping[JobKind, Recipe] = {
     "generation": Recipe(
         [Stage("request", kind="generation")],
         ("output", "finish_reason"),
-        views={"extras": extras_of, "conversations": beyond_plain_turns},
+        views={"extras": extras_of, "conversations": beyond_plain_turns, "decided": decided_cells},
     ),
     "embedding": Recipe([Stage("request", kind="embedding")], ("embedding",)),
     "reward": Recipe([Stage("request", kind="reward")], ("score",)),

@@ -7,6 +7,7 @@ from functools import lru_cache, reduce
 from typing import Any
 
 from ..formats.shapes import Shape, join
+from ..protocol.bodies.generation import GUIDES
 from ..protocol.bodies.messages import Schema
 from ..protocol.errors import RequestError
 from ..rows.answers import answers_in
@@ -19,7 +20,7 @@ _SCALARS: Mapping[str, Shape] = {"string": "str", "boolean": "bool", "integer": 
 
 
 def check_schema(schema: Schema, params: Mapping[str, Any]) -> None:
-    if "response_format" in params or "format" in params.get("text", ()):
+    if params.keys() & {"response_format", *GUIDES} or "format" in params.get("text", ()):
         raise RequestError("give `schema` or a format in `params`, not both", param="schema")
     if not schema.keys() & {"type", "properties", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"} or (
         schema.get("type") in ("json_schema", "json_object")

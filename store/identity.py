@@ -11,6 +11,7 @@ Recorded = Mapping[str, Any]  # a ModelInfo as this or an earlier version stored
 _READINGS = {
     *("sampling_defaults", "stop_texts", "normalized", "prompts", "default_prompt_name", "pool_prompt"),
     *("lower_case", "input_format", "template_variables", "keeps_template_end", "add_special_tokens"),
+    *("labels", "label_function", "decision"),
 }
 _FLAGS = {
     "set_length": "--max-model-len",

@@ -70,7 +70,7 @@ def encode_chat(
     if len(text) > affordable_characters(reach.max_length):
         raise TextError(f"the conversation has {len(text):,} characters, far more than the model takes")
     check_unicode(text)
-    return text, Encoded(tokenizer.sanitized_chat(messages, **options))
+    return text, Encoded(tokenizer.chat_ids(messages, **options))
 
 
 def check_unicode(*texts: str) -> None:

@@ -1,4 +1,4 @@
-"""What holds an answer to a schema or to a function call: a grammar, and a check of what that leaves open."""
+"""What holds an answer to a schema, a pattern or a call: a grammar, and a check of what that leaves open."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,6 +9,7 @@ from . import arguments
 from .constraints import Constraint, broken, constraint_for
 from .families import HARMONY_NEXT_MESSAGE, CallStyle, Tags
 from .lark import ANY_TEXT, GAP, Rules, either, without
+from .patterns import TextPattern
 from .replies import Call
 from .reply_formats import ReplyFormat, Start
 from .tokenizer import Tokenizer
@@ -19,9 +20,10 @@ _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": Fal
 @dataclass(frozen=True, slots=True)
 class Hold:
     grammar: str | None = None
-    answer: Constraint | None = None
+    answer: Constraint | TextPattern | None = None
     unenforced: Mapping[str, Constraint] = field(default_factory=dict)  # functions that need the check
     must_call: bool = False
+    has_stop_ids: bool = False  # the request's own, at which an answer may end before its grammar does
 
     def check(self, text: str, calls: Sequence[Call] = (), *, stopped: bool) -> None:
         """For an answer that was not cut by its length. `stopped`: a stop text cut it."""
@@ -33,7 +35,11 @@ class Hold:
             return
         if self.must_call:
             raise broken(f"the answer is not a whole call{cause}")
-        if self.answer:
+        if isinstance(self.answer, TextPattern):
+            if (stopped or self.has_stop_ids) and not self.answer.matches(text):
+                cause = cause or '; one of "stop_token_ids" cut it short'
+                raise broken(f"the answer is not a whole choice or match{cause}")
+        elif self.answer:
             try:
                 document = json.loads(text)
             except (ValueError, RecursionError):
@@ -44,6 +50,8 @@ class Hold:
 
 def for_completion(body: ChoicesBody) -> Hold:
     answer = _answer_constraint(body)
+    if isinstance(answer, TextPattern):
+        return Hold(answer.grammar, answer, has_stop_ids=bool(body.stop_token_ids))
     return Hold(f"start: {answer.rule}", answer) if answer else Hold()
 
 
@@ -69,15 +77,20 @@ def for_chat(tokenizer: Tokenizer, body: ChatBody, reply: ReplyFormat, start: St
                 # Where the mark is spelled out, the lexer takes the space before it for the start of a text.
                 before = text if rules.has_token(style.opener) else either(text, r"/\s+/")
                 options.append(f"{opener} {rules.until(style.opener, before)} {rest}")
-    if answer:
+    if isinstance(answer, TextPattern):
+        options.append(f"{opener} {rules.add(answer.terminal, 'ANSWER')}")
+    elif answer:
         options.append(f"{opener} {rules.add(answer.rule)}")
     grammar = rules.grammar(f"{_thought(rules, reply, start)} {either(*options)}")
     unenforced = {name: each for name, each in held.items() if style.arguments != "json" or not each.is_exact}
-    return Hold(grammar, answer, unenforced, must_call)
+    return Hold(grammar, answer, unenforced, must_call, bool(body.stop_token_ids))
 
 
-def _answer_constraint(body: ChoicesBody) -> Constraint | None:
-    schema = body.response_format.answer_schema if body.response_format else None
+def _answer_constraint(body: ChoicesBody) -> Constraint | TextPattern | None:
+    guide = body.guide
+    if guide and (guide.choice or guide.regex):
+        return TextPattern.of(guide)
+    schema = stated.answer_schema if (stated := guide or body.response_format) else None
     return None if schema is None else constraint_for(schema)
 
 

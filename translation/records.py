@@ -13,6 +13,7 @@ from ..protocol.bodies import Endpoint
 from ..protocol.bodies.replies import CompletionUsage, Generation, InputUsage, Truncatable
 from ..protocol.warnings import Remark
 from .chat_templates import ChatTemplate
+from .decision_prompts import DecisionPrompts
 from .tokenizer import Tokenizer
 
 
@@ -30,6 +31,10 @@ class ServedModel:
     @cached_property
     def tool_template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, with_tools=True)
+
+    @cached_property
+    def decision_prompts(self) -> DecisionPrompts:
+        return DecisionPrompts(self.name, self.info.decision or {}, self.tokenizer)
 
 
 @dataclass(frozen=True, slots=True)

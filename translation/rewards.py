@@ -3,14 +3,17 @@
 from collections.abc import Sequence
 from functools import partial
 
+from ..engine.model_info import ModelInfo
 from ..engine.requests import Pooled, Request
+from ..protocol.bodies.decisions import MAX_OPTIONS
 from ..protocol.bodies.fields import as_list
 from ..protocol.bodies.messages import Message
 from ..protocol.bodies.pooling import PoolingBody, RerankBody, RewardBody
-from ..protocol.bodies.replies import RankedDocument, Ranking, RewardList
+from ..protocol.bodies.replies import Labelled, RankedDocument, Ranking, RewardList
 from ..protocol.errors import RequestError
 from . import conversations, framing, prompts, remarks
 from .batching import Tokenizing, each
+from .probabilities import sigmoid, softmax
 from .records import Origin, Prepared, Prompt, Reply, ServedModel, Usage
 
 Speech = str | Sequence[Message]  # a prompt or a response
@@ -102,8 +105,26 @@ def _reply(model: ServedModel, inputs: Sequence[Prompt], results: Sequence[Poole
     for index, (prompt, result) in enumerate(zip(inputs, results, strict=True)):
         logits = result.values.tolist()
         score = logits[0] if len(logits) == 1 else None
-        reply["data"].append({"index": index, "score": score, "logits": logits, **prompt.truncation})
+        reply["data"].append(
+            {
+                "index": index,
+                "score": score,
+                "logits": logits,
+                **_labelled(model.info, logits),
+                **prompt.truncation,
+            }
+        )
     return Reply(dict(reply), usage)
+
+
+def _labelled(info: ModelInfo, logits: list[float]) -> Labelled:
+    if not info.labels:
+        return {}
+    labelled: Labelled = {"label": info.labels[logits.index(max(logits))]}
+    if len(logits) <= MAX_OPTIONS:
+        shares = softmax(logits) if info.label_function == "softmax" else map(sigmoid, logits)
+        labelled["probabilities"] = dict(zip(info.labels, shares, strict=True))
+    return labelled
 
 
 def _ranking(

@@ -1,6 +1,5 @@
 """/v1/score, vLLM's route for pairs of texts, as rankings in another shape."""
 
-import math
 import time
 from collections.abc import Sequence
 from itertools import islice
@@ -10,6 +9,7 @@ from ..protocol.bodies.pooling import PoolingBody, RerankBody, ScoreBody
 from ..protocol.bodies.replies import Score, ScoreList
 from . import rewards
 from .batching import Tokenizing, each
+from .probabilities import sigmoid
 from .records import Origin, Prepared, Reply, ServedModel, Usage, new_id
 
 
@@ -38,7 +38,7 @@ def _as_scores(model: ServedModel, body: ScoreBody, rankings: Sequence[Reply]) -
     for ranking in rankings:
         for entry in sorted(ranking.body["results"], key=lambda entry: entry["index"]):
             logit = entry["relevance_score"]
-            value = _sigmoid(logit) if body.use_activation else logit
+            value = sigmoid(logit) if body.use_activation else logit
             scores.append({"index": len(scores), "object": "score", "score": value})
             if "truncated_tokens" in entry:
                 scores[-1]["truncated_tokens"] = entry["truncated_tokens"]
@@ -55,7 +55,3 @@ def _as_scores(model: ServedModel, body: ScoreBody, rankings: Sequence[Reply]) -
         "usage": usage.of_input(),
     }
     return Reply(dict(reply), usage)
-
-
-def _sigmoid(logit: float) -> float:
-    return math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit)))  # neither power can overflow

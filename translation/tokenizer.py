@@ -12,6 +12,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Required, TypedDict, Unpack
 
+from tokenizers import AddedToken
 from tokenizers.models import Unigram
 
 from ..engine.model_info import ModelError
@@ -35,20 +36,31 @@ class ChatOptions(TypedDict, total=False):
     continue_final_message: bool
     tools: Sequence[Mapping[str, Any]] | None
     variables: Mapping[str, Any] | None
+    chat_template: str | None  # in place of the tokenizer's own
+    sanitize_control_tokens: bool
 
 
 class Tokenizer:
     """Gives the ids that `AutoTokenizer` gives, to any number of threads."""
 
-    def __init__(self, files: Mapping[str, bytes], *, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self, files: Mapping[str, bytes], more_special: Sequence[str] = (), *, trust_remote_code: bool = False
+    ) -> None:
         self._wrapped = wrapped = _load(files, trust_remote_code)
+        if more_special:
+            wrapped.add_tokens([AddedToken(token, special=True, normalized=False) for token in more_special])
+        self.with_special_tokens = functools.cache(
+            functools.partial(Tokenizer, files, trust_remote_code=trust_remote_code)
+        )
         self._backend = wrapped.backend_tokenizer if wrapped.is_fast and not _has_code(files) else None
         if self._backend:  # a tokenizer.json may have these switched on, and transformers leaves them on
             self._backend.no_padding()
             self._backend.no_truncation()
         self.sanitizes: bool = bool(getattr(wrapped, "sanitize_control_tokens", False))
         # transformers changes the tokenizer's settings when it encodes. The back end alone changes nothing.
-        self._lock = nullcontext() if self._backend and not self.sanitizes else threading.Lock()
+        self._lock = (
+            nullcontext() if self._backend and not (self.sanitizes or more_special) else threading.Lock()
+        )
         self._layout = functools.cache(functools.partial(Layout, self._backend))
         self.chat_template: str | None = _default_template(wrapped.chat_template)
         self.response_template: dict[str, Any] | None = getattr(wrapped, "response_template", None)
@@ -90,6 +102,11 @@ class Tokenizer:
             found = self._wrapped(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         return list(found["offset_mapping"])
 
+    def single_id(self, text: str) -> int | None:
+        """None unless the text is one known token."""
+        (ids,) = self.ids([text])
+        return ids[0] if len(ids) == 1 and ids[0] != self._wrapped.unk_token_id else None
+
     def join(self, parts: Sequence[Part], special: bool, cut: Cut | None = None) -> Joined:
         """One text or a pair as the model reads it."""
         if len(parts) == 1 and not (special or cut):
@@ -112,10 +129,8 @@ class Tokenizer:
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Unpack[ChatOptions]) -> str:
         return str(self._apply_template(messages, options, tokenize=False))
 
-    def sanitized_chat(
-        self, messages: Sequence[Mapping[str, Any]], **options: Unpack[ChatOptions]
-    ) -> list[int]:
-        """The ids of a conversation in whose texts special tokens are plain text."""
+    def chat_ids(self, messages: Sequence[Mapping[str, Any]], **options: Unpack[ChatOptions]) -> list[int]:
+        """Tokenized by transformers, which alone can keep special tokens in users' texts as plain text."""
         with self._lock:
             return list(self._apply_template(messages, options, tokenize=True))
 

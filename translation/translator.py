@@ -10,7 +10,7 @@ from ..engine.requests import Failed, Generated, Pooled, Request, Result
 from ..protocol.bodies import ENDPOINT_KINDS, Endpoint, parse_body
 from ..protocol.bodies.generation import GenerationBody
 from ..protocol.errors import RequestError
-from . import chat, completions, embeddings, remarks, responses, rewards, scores
+from . import chat, completions, decisions, embeddings, remarks, responses, rewards, scores
 from .batching import Tokenizing, each, run
 from .encoding import check_unicode
 from .records import Order, Origin, Prepared, Reply, ServedModel
@@ -20,6 +20,7 @@ _ROUTES: Mapping[Endpoint, Callable[[ServedModel, Any, Origin], Tokenizing[Prepa
     "/v1/chat/completions": chat.prepare,
     "/v1/completions": completions.prepare,
     "/v1/responses": responses.prepare,
+    "/v1/systemone": decisions.prepare,
     "/v1/embeddings": embeddings.prepare,
     "/v1/rewards": rewards.prepare,
     "/v1/rerank": rewards.prepare_rerank,
@@ -127,7 +128,8 @@ class Translator:
     def _answers(self, request: Request, result: Result) -> bool:
         sampling = request.sampling
         if sampling is None:
-            return isinstance(result, Pooled) and result.values.shape == (self._model.info.output_size,)
+            size = len(request.labels) or self._model.info.output_size
+            return isinstance(result, Pooled) and result.values.shape == (size,)
         if not isinstance(result, Generated) or len(result.choices) != sampling.n:
             return False
         if sampling.prompt_logprobs and len(result.prompt_logprobs or ()) != len(request.token_ids) - 1:

@@ -1,4 +1,4 @@
-"""OpenAI's routes for one request, with rewards and rerank beside them."""
+"""OpenAI's routes for one request, with decisions, rewards and rerank beside them."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from ...protocol.bodies import Endpoint, replies
+from ...protocol.bodies.decisions import DecisionBody
 from ...protocol.bodies.generation import ChatBody, CompletionBody, GenerationBody
 from ...protocol.bodies.pooling import EmbeddingBody, RerankBody, RewardBody, ScoreBody
 from ...protocol.bodies.responses import ResponsesBody
@@ -39,6 +40,12 @@ async def create_response(body: ResponsesBody, call: Call) -> Response:
     """Answer with text or function calls. Nothing is stored."""
     reply = await _answer(call, "/v1/responses")
     return _stream(events.for_response(reply)) if body.stream else JsonReply(reply)
+
+
+@router.post("/v1/systemone", response_model=replies.Decision)
+async def decide(body: DecisionBody, call: Call) -> Response:
+    """Answer typed questions about a state, with a probability for each option."""
+    return JsonReply(await _answer(call, "/v1/systemone"))
 
 
 @router.post("/v1/embeddings", response_model=replies.EmbeddingList)

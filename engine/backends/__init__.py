@@ -10,6 +10,7 @@ from ..kernels.interface import Kernels
 from ..kernels.steady import Steady
 from ..loading.loader import Loaded
 from ..model_info import EngineOptions, ModelInfo
+from ..networks.label_head import LabelHead
 from ..sampling.sampler import Sampler
 from .packed import Packed
 from .padded import PaddedPooling, take_alike
@@ -29,14 +30,17 @@ def build_stepper(
     sampler = Sampler(cast(Kernels, checked), loaded.tokenizer, info, loaded.rules)
     packed = Packed(loaded, cast(Kernels, checked), steady) if info.backend == "packed" else None
     checked.finish()
-    backend, info = packed.start(options, sampler) if packed else (_padded(loaded, options, sampler), info)
+    if not packed:
+        return _padded(loaded, options, cast(Kernels, checked), sampler), sampler, info
+    backend, info = packed.start(options, sampler)
     return backend, sampler, info
 
 
-def _padded(loaded: Loaded, options: EngineOptions, sampler: Sampler) -> Stepper:
+def _padded(loaded: Loaded, options: EngineOptions, kernels: Kernels, sampler: Sampler) -> Stepper:
     rows, tokens = step_limits("padded", loaded.model.device, options)
     if loaded.info.kind == "generation":
-        return PaddedGeneration(loaded.model, sampler, rows, tokens)
+        labels = LabelHead(loaded.model, kernels, loaded.label_ids)
+        return PaddedGeneration(loaded.model, labels, sampler, rows, tokens)
     forward = PaddedPooling(loaded.model, loaded.pooler)
     take = functools.partial(take_alike, same_length=forward.same_length)
     return WholeStepper(forward, take, 8 * rows, 1 if forward.one_at_a_time else tokens)

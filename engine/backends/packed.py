@@ -17,6 +17,7 @@ from ..loading.loader import Loaded
 from ..model_info import EngineOptions, ModelError, ModelInfo
 from ..networks.families import Family, family_of, is_causal
 from ..networks.heads import HIDDEN, LOGITS, Head, Pooler
+from ..networks.label_head import LabelHead
 from ..networks.language_head import language_head
 from ..networks.steps import Obstacle
 from ..sampling.sampler import Sampler
@@ -40,6 +41,7 @@ class Packed:
         family = family_of(model.config) or Family(listed=False)  # a wrapper may load as its text model alone
         self._config, self._info = model.config, info
         self._weight_bytes = sum(weight.nbytes for weight in model.parameters())
+        self._labels = LabelHead(model, kernels, loaded.label_ids)
         rows = trial.make_rows(info)
         with _as_obstacle(family):
             reference = None if family.listed else trial.Reference(model, info, rows)
@@ -98,7 +100,8 @@ class Packed:
         if on_gpu and not options.eager:
             add_graphs(runner, room, limits, info, Graphs.capture)
         memory.hold_step(self._config, info, limits, model.device)
-        return PagedStepper(_scheduler(model, room, limits), runner, head, sampler, overlap=on_gpu), info
+        scheduler = _scheduler(model, room, limits)
+        return PagedStepper(scheduler, runner, head, self._labels, sampler, overlap=on_gpu), info
 
 
 def _after(head: Head, pooler: Pooler) -> Pooler:

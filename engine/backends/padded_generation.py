@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ..networks.families import short_length
+from ..networks.label_head import LabelHead
 from ..sampling import logprobs
 from ..sampling.sampler import Sampler
 from ..scheduling.sequences import NOT_FINITE, Pending, Sequence
 from .padded import accepted_inputs, pad, take_alike
 from .padded_batch import PaddedBatch
-from .stepper import Occupancy
+from .stepper import Occupancy, pooled_results
 
 # `generate` computes their rows afresh on passing LongRoPE's short length. Other families keep the old keys.
 _RESTARTING = ("phi3", "phimoe", "phi4_multimodal")
@@ -23,8 +24,11 @@ _LEAST_FREE = 1 / 8  # of a batch, before rows join it: their prompts take a for
 
 
 class PaddedGeneration:
-    def __init__(self, model: Any, sampler: Sampler, max_rows: int, max_step_tokens: int) -> None:
+    def __init__(
+        self, model: Any, labels: LabelHead, sampler: Sampler, max_rows: int, max_step_tokens: int
+    ) -> None:
         self._model = model
+        self._labels = labels
         self._sampler = sampler
         self._max_rows = self._full_rows = max_rows
         self._max_step_tokens = max_step_tokens
@@ -111,10 +115,12 @@ class PaddedGeneration:
             return None
         taken = take_alike(self._waiting, room, self._max_step_tokens, same_length=self._same_length)
         self._taken = [sequence for pending in taken for sequence in self._unstarted.pop(pending)]
+        if labelled := [each for each in self._taken if each.alive and each.pending.request.labels]:
+            self._read_labels(labelled)
         for sequence in self._taken:
             if sequence.scores_prompt and sequence.alive and len(sequence.tokens) > 1:
                 self._score_prompt(sequence)
-            if sequence.max_length == len(sequence.tokens):
+            if sequence.alive and sequence.max_length == len(sequence.tokens):
                 sequence.finish("length")
         sequences = [sequence for sequence in self._taken if sequence.alive]
         if not sequences:
@@ -149,6 +155,15 @@ class PaddedGeneration:
         batch.cache = output.get(self._cache_name)
         logits: Tensor = output.logits[:, -1]
         return logits
+
+    def _read_labels(self, sequences: list[Sequence]) -> None:
+        ids, mask = pad([sequence.tokens for sequence in sequences], 0, self._model.device, left=True)
+        pendings = [sequence.pending for sequence in sequences]
+        values = self._labels.read(
+            lambda: self._next_logits(PaddedBatch(sequences, ids, mask)), [each.request for each in pendings]
+        )
+        for pending, result in zip(pendings, pooled_results(values.cpu().numpy(), pendings), strict=True):
+            pending.finish(result)
 
     def _score_prompt(self, sequence: Sequence) -> None:
         sampling = sequence.pending.request.sampling

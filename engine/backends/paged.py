@@ -1,5 +1,6 @@
 """The packed back end for causal models: generation, and scores and embeddings read at the last token."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -9,7 +10,8 @@ from torch import Tensor
 
 from ..kernels.transfers import Download, upload
 from ..networks.heads import Head, Pooler
-from ..requests import Failed
+from ..networks.label_head import LabelHead
+from ..requests import Failed, Request
 from ..sampling import logprobs
 from ..sampling.sampler import Draw, Sampler
 from ..scheduling.scheduler import Chunk, Scheduler
@@ -23,19 +25,26 @@ class _InFlight(NamedTuple):
 
     scored: list[tuple[Chunk, Download]]  # prompt logprobs
     read: list[Chunk]  # have nothing to generate, and end with this step
-    pooled: Download | None
+    pooled: Download | None  # for those of them that have no `sampling`
     drawn: list[Chunk]
     draw: Draw | None
 
 
 class PagedStepper:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, head: Head | Pooler, sampler: Sampler, overlap: bool
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        head: Head | Pooler,
+        labels: LabelHead,
+        sampler: Sampler,
+        overlap: bool,
     ) -> None:
         self._scheduler = scheduler
         self._full = (scheduler.max_sequences, scheduler.max_step_tokens)
         self._runner = runner
         self._head = head
+        self._labels = labels
         self._sampler = sampler
         self._overlap = overlap
         self._in_flight: _InFlight | None = None
@@ -104,14 +113,20 @@ class PagedStepper:
             if end == len(sequence.tokens):
                 (drawn if end < sequence.max_length else read)[next_row - 1] = chunk
 
-        pooled = draw = None
-        if isinstance(self._head, Pooler):
-            pooled = Download(self._head.head(_rows(hidden, list(read)).float())) if read else None
-        elif drawn:
+        asked = {row: chunk.sequence.pending.request for row, chunk in read.items() if _pools(chunk)}
+        pooled = Download(self._pool(_rows(hidden, list(asked)), list(asked.values()))) if asked else None
+        draw = None
+        if drawn:
+            assert not isinstance(self._head, Pooler)
             sequences = [chunk.sequence for chunk in drawn.values()]
             draw = self._sampler.draw(self._head(_rows(hidden, list(drawn))), sequences)
             self._runner.remember(draw.tokens)
         return _InFlight(scored, list(read.values()), pooled, list(drawn.values()), draw)
+
+    def _pool(self, states: Tensor, requests: list[Request]) -> Tensor:
+        if isinstance(self._head, Pooler):
+            return self._head.head(states.float())
+        return self._labels.read(functools.partial(self._head, states), requests)
 
     def _collect(self) -> None:
         if self._in_flight is None:
@@ -125,14 +140,15 @@ class PagedStepper:
                 self._scheduler.distrust(chunk.seat)
                 pending.finish(NOT_FINITE)
         if pooled:
-            results = pooled_results(pooled.wait()[0], [chunk.sequence.pending for chunk in read])
-            for chunk, result in zip(read, results, strict=True):
+            asked = list(filter(_pools, read))
+            results = pooled_results(pooled.wait()[0], [chunk.sequence.pending for chunk in asked])
+            for chunk, result in zip(asked, results, strict=True):
                 if isinstance(result, Failed):
                     self._spoil(chunk)
                 else:
                     chunk.sequence.pending.finish(result)
-        else:
-            for chunk in read:
+        for chunk in read:
+            if not _pools(chunk):
                 chunk.sequence.finish("length")
         if draw and (spoiled := self._sampler.accept(draw)):
             for chunk in drawn:
@@ -152,6 +168,10 @@ def _read_tokens(chunks: list[Chunk]) -> list[int]:
         start, end = end, end + chunk.end - chunk.start
         read += range(start if chunk.sequence.scores_prompt else end - 1, end)
     return read
+
+
+def _pools(chunk: Chunk) -> bool:
+    return chunk.sequence.pending.request.sampling is None
 
 
 def _rows(hidden: Tensor, indices: list[int]) -> Tensor:

@@ -47,4 +47,7 @@ def step_limits(backend: str, device: torch.device, options: EngineOptions) -> L
 def pooled_results(values: NDArray[np.float32], pendings: list[Pending]) -> list[Pooled | Failed]:
     finite = np.all(np.isfinite(values), axis=1).tolist()
     rows = zip(values.copy(), finite, pendings, strict=True)  # a copy frees the pinned memory
-    return [Pooled(row, pending.cached_tokens) if sound else NOT_FINITE for row, sound, pending in rows]
+    return [
+        Pooled(row[: len(pending.request.labels) or None], pending.cached_tokens) if sound else NOT_FINITE
+        for row, sound, pending in rows
+    ]

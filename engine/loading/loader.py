@@ -11,7 +11,7 @@ from ..model_info import Backend, EngineOptions, Kind, ModelError, ModelInfo
 from ..networks.families import packing_obstacle
 from ..networks.heads import Pooler
 from ..sampling.rules import Rules
-from . import checkpoint, digest, generation
+from . import checkpoint, digest, generation, labels
 from .devices import announce, claim_device, default_dtype
 from .files import ModelFiles
 from .recipe import Recipe, read_recipe
@@ -30,6 +30,7 @@ class Loaded:
     tokenizer: Any = None  # needed for stop strings and grammars
     pooler: Pooler | None = None  # None for generation, and for a classifier, which has its own head
     rules: Rules = field(default_factory=Rules)  # a generation model's
+    label_ids: tuple[int, ...] = ()  # tokens whose logits it can give without computing the others
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +55,8 @@ def load(options: EngineOptions) -> Loaded:
     loaded = Loaded(model.to(device), info, found.tokenizer, found.recipe.pooler)
     if info.kind != "generation" or not model.can_generate():
         return loaded
-    return replace(loaded, rules=Rules.of(model.generation_config, info.stop_token_ids, info.encoder_decoder))
+    rules = Rules.of(model.generation_config, info.stop_token_ids, info.encoder_decoder)
+    return replace(loaded, rules=rules, label_ids=labels.label_ids(info, found.tokenizer))
 
 
 def describe(options: EngineOptions, device: torch.device) -> Described:
@@ -72,6 +74,7 @@ def describe(options: EngineOptions, device: torch.device) -> Described:
     facts = dict(recipe.facts)
     if kind == "generation":
         facts |= generation.read_facts(files, config, tokenizer, options)
+        facts["decision"] = labels.decision_settings(files)
     own_length = checkpoint.max_length(config, recipe.max_length, replace(options, max_model_len=None))
     classes = getattr(config, "auto_map", None) or files.read_json("tokenizer_config.json").get("auto_map")
     own_code = bool(options.trust_remote_code and classes)

@@ -13,6 +13,7 @@ from ..networks.heads import HIDDEN, LOGITS, Pooler
 from . import layers
 from .files import ModelFiles
 from .framing import Framing, read_framing
+from .labels import classifier_facts
 from .layers import CAUSAL_LOGITS, SCORES, TOKENS, VECTOR, Layer
 from .transformer import SETTINGS_FILE, USAGE_FILE, Transformer
 
@@ -59,7 +60,9 @@ def read_recipe(
     facts["lower_case"] = transformer.settings.get("do_lower_case", False)
     task, reads, chain = (_declared if transformer.declared else _usual)(files, kind, transformer, framing)
     if task == CLASSIFICATION and not chain:
-        return Recipe(kind, task, length, facts | {"output_size": config.num_labels})
+        return Recipe(
+            kind, task, length, facts | {"output_size": config.num_labels} | classifier_facts(config)
+        )
 
     pooler, pooled = _pooler(files, task, reads, chain)
     width = len(pooled.label_ids) if pooled and pooled.label_ids else _width(config, task)

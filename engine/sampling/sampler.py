@@ -41,7 +41,8 @@ class Sampler:
     def start(self, pending: Pending) -> list[Sequence]:
         """The request's sequences; none if it has failed."""
         request, sampling = pending.request, pending.request.sampling
-        assert sampling
+        if sampling is None:
+            return [Sequence(pending, 0, list(request.token_ids))]
         sequences = [
             Sequence(pending, index, list(request.token_ids)) for index in range(pending.sequence_count)
         ]

@@ -8,12 +8,15 @@ from ..requests import Failed, Request, Sampling
 
 def refusal(request: Request, info: ModelInfo, token_types: int) -> Failed | None:
     ids, sampling = request.token_ids, request.sampling
-    if (sampling is None) == (info.kind == "generation"):
-        return Failed("invalid_request", "a request has `sampling` if, and only if, the model generates")
+    if (sampling is not None) + bool(request.labels) != (info.kind == "generation"):
+        message = "a request has `sampling` or else `labels` if, and only if, the model generates"
+        return Failed("invalid_request", message)
+    if request.labels and info.encoder_decoder:
+        return Failed("invalid_request", "an encoder-decoder model gives no logits after its prompt")
     if not ids:
         return Failed("invalid_request", "the input has no tokens")
     biased = tuple(token for token, _ in sampling.logit_bias) if sampling else ()
-    for token in (min(ids), max(ids), *biased):
+    for token in (min(ids), max(ids), *biased, *request.labels):
         if not 0 <= token < info.vocab_size:
             return Failed(
                 "invalid_request", f"token id {token} is not in the vocabulary of {info.vocab_size:,}"

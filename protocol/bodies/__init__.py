@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import ValidationError
 
 from ..errors import RequestError
+from .decisions import DecisionBody
 from .fields import Body
 from .generation import ChatBody, CompletionBody
 from .pooling import EmbeddingBody, RerankBody, RewardBody, ScoreBody
@@ -15,6 +16,7 @@ Endpoint = Literal[
     "/v1/chat/completions",
     "/v1/completions",
     "/v1/responses",
+    "/v1/systemone",
     "/v1/embeddings",
     "/v1/rewards",
     "/v1/rerank",
@@ -25,6 +27,7 @@ ENDPOINT_KINDS: Mapping[Endpoint, Literal["generation", "embedding", "reward"]] 
     "/v1/chat/completions": "generation",
     "/v1/completions": "generation",
     "/v1/responses": "generation",
+    "/v1/systemone": "generation",
     "/v1/embeddings": "embedding",
     "/v1/rewards": "reward",
     "/v1/rerank": "reward",
@@ -35,6 +38,7 @@ BODY_TYPES: Mapping[Endpoint, type[Body]] = {
     "/v1/chat/completions": ChatBody,
     "/v1/completions": CompletionBody,
     "/v1/responses": ResponsesBody,
+    "/v1/systemone": DecisionBody,
     "/v1/embeddings": EmbeddingBody,
     "/v1/rewards": RewardBody,
     "/v1/rerank": RerankBody,

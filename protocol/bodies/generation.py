@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from .fields import Body, Fields, Inputs, TokenId
+from .guides import Choices, Pattern, StructuredOutputs
 from .messages import Conversation, FunctionTool, NamedTool, ResponseFormat, ToolMode
 
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -12,6 +13,8 @@ StopText = Annotated[str, Field(min_length=1, max_length=1000)]
 Alternatives = Annotated[int, Field(ge=0, le=20)]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
+
+GUIDES = ("guided_choice", "guided_regex", "structured_outputs")
 
 
 class StreamOptions(Fields):
@@ -34,6 +37,9 @@ class GenerationBody(Body):
     stop: StopText | Annotated[list[StopText], Field(max_length=256)] | None = None
     stop_token_ids: list[TokenId] | None = None
     ignore_eos: bool = False
+    guided_choice: Choices | None = Field(None, description="The answer is one of these texts.")
+    guided_regex: Pattern | None = Field(None, description="The whole answer matches this pattern.")
+    structured_outputs: StructuredOutputs | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
 
@@ -46,6 +52,12 @@ class GenerationBody(Body):
     prompt_cache_retention: str | None = None
     prompt_cache_options: dict[str, Any] | None = None
 
+    @property
+    def guide(self) -> StructuredOutputs | None:
+        if self.guided_choice or self.guided_regex:
+            return StructuredOutputs.model_construct(choice=self.guided_choice, regex=self.guided_regex)
+        return self.structured_outputs
+
 
 class ChoicesBody(GenerationBody):
     n: int = Field(1, ge=1)
@@ -57,6 +69,15 @@ class ChoicesBody(GenerationBody):
         if info.context and n > info.context["max_n"]:
             raise ValueError(f"{n:,} is past the limit of {info.context['max_n']:,} (BATCHYARD_MAX_N)")
         return n
+
+    @field_validator(*GUIDES, "response_format")
+    @classmethod
+    def _is_the_one_format(cls, value: Any, info: ValidationInfo) -> Any:
+        """Of a field, since a job's params are never a whole body."""
+        other = next(filter(info.data.get, GUIDES), None)
+        if other and getattr(value, "type", None) != "text":
+            raise ValueError(f'give it or "{other}", not both')
+        return value
 
 
 class CompletionBody(ChoicesBody):

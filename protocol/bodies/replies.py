@@ -184,7 +184,14 @@ class EmbeddingList(TypedDict):
     usage: InputUsage
 
 
-class Reward(Truncatable):
+class Labelled(TypedDict):
+    """Present for a classifier."""
+
+    label: NotRequired[str]
+    probabilities: NotRequired[dict[str, float]]
+
+
+class Reward(Labelled, Truncatable):
     index: int
     score: float | None  # the raw logit of a one-label head
     logits: list[float]
@@ -195,6 +202,37 @@ class RewardList(TypedDict):
     model: str
     data: list[Reward]
     usage: InputUsage
+
+
+class ChoiceAnswer(TypedDict):
+    type: Literal["choice"]
+    choice: str
+    confidence: float
+    probabilities: dict[str, float]
+
+
+class ScoreAnswer(TypedDict):
+    type: Literal["score"]
+    score: float  # the levels' mean, by their probabilities
+    legend: dict[str, Any]
+    confidence: float
+    probabilities: dict[str, float]
+
+
+class NoulAnswer(TypedDict):
+    type: Literal["noul"]
+    noul: float  # the probability of yes
+
+
+class DecisionUsage(TypedDict):
+    input_tokens: int
+    output_tokens: int
+
+
+class Decision(Truncatable):
+    model: str
+    answers: dict[str, ChoiceAnswer | ScoreAnswer | NoulAnswer]
+    usage: DecisionUsage
 
 
 class RankedDocument(Truncatable):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ...protocol.bodies import ENDPOINT_KINDS
+from ...protocol.bodies.decisions import DECISIONS
 from ..spec import JobSpec
 from . import table
 from .cells import Cells, is_blank
@@ -18,7 +19,7 @@ def remark_on_unused(cells: Cells, spec: JobSpec, body: dict[str, Any]) -> None:
     left = [name for name in cells.names if name in parts and name not in cells.used]
     if not left:
         return
-    sent = list(texts_in([body.get(name) for name in ("messages", "prompt", "input", "responses")]))
+    sent = list(texts_in([body.get(name) for name in ("messages", "prompt", "input", "responses", "state")]))
     if missed := [name for name in left if _is_missed(name, cells.raw(name), sent)]:
         remedy = (
             "a row's own settings go in an envelope's `body`"
@@ -34,6 +35,8 @@ def _parts(spec: JobSpec) -> frozenset[str]:
         return frozenset()
     if spec.input_column:
         return frozenset(table.CONTEXT_COLUMNS)
+    if spec.endpoint == DECISIONS:
+        return _POOLING.union(table.MEDIA_COLUMNS, ["state"])
     if ENDPOINT_KINDS[spec.endpoint] == "generation":
         return _GENERATION
     return _POOLING if spec.response_columns is None else _INPUT

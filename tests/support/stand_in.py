@@ -160,6 +160,8 @@ class StandInEngine:
 
     def answer(self, request, prompt):
         sampling = request.sampling
+        if request.labels:
+            return Pooled(vector(prompt, len(request.labels)) * 4)
         if sampling is None and self.config.dimensions:
             return Pooled(vector(prompt, self.config.dimensions))
         if sampling is None:

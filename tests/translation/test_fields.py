@@ -28,6 +28,9 @@ GENERATION = {
     "stop": "x",
     "stop_token_ids": [9],
     "ignore_eos": True,
+    "guided_choice": ["a"],
+    "guided_regex": "a+",
+    "structured_outputs": {"json_object": True},
     "add_special_tokens": False,
 }
 CHOICES = GENERATION | {"n": 2, "max_tokens": 3, "response_format": {"type": "json_object"}}

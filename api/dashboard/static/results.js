@@ -34,7 +34,7 @@ export function resultFeed(id) {
         generation: "Answer length, in tokens",
         embedding: "Input length, in tokens",
         stages: "Records in a row",
-      }[job.kind] ?? "Reward scores";
+      }[decides(job) ? "embedding" : job.kind] ?? "Reward scores";
     const note = sampled > 0 && `${sampled < total ? "first " : ""}${plural(sampled, "row")}`;
     return card(title, note, values.length ? histogram(title, values) : empty("No answers yet."));
   }
@@ -63,8 +63,11 @@ const succeeded = (result) => result.response?.status_code === 200;
 const scores = (body) =>
   (body.choices ?? body.data ?? body.results).map((item) => item.score ?? item.relevance_score);
 
+const decides = (job) => job.endpoint === "/v1/systemone";
+
 function measures(job, body) {
   if (job.kind === "stages") return body.records.length;
+  if (decides(job)) return body.usage.input_tokens;
   if (job.kind === "embedding") return body.usage.prompt_tokens;
   if (job.kind === "generation")
     return Math.round(
@@ -87,7 +90,7 @@ function plain(value) {
 }
 
 function prompt({ input, columns }) {
-  return plain(input?.messages ?? input?.prompt ?? input?.input ?? input?.query ?? input?.queries ?? input?.text_1 ?? columns);
+  return plain(input?.messages ?? input?.prompt ?? input?.input ?? input?.query ?? input?.queries ?? input?.text_1 ?? input?.state ?? columns);
 }
 
 function answer(result) {
@@ -95,11 +98,12 @@ function answer(result) {
   if (!succeeded(result)) return html("span.bad", (body ?? result).error.message);
   if (body.records) return records(body.records, result.columns);
   if (body.output) return text(plain(body.output));
+  if (body.answers) return Object.entries(body.answers).map(decision);
   const candidates = result.input?.responses ?? [result.input?.documents ?? result.input?.text_2].flat();
   return (body.choices ?? body.data ?? body.results).map((item) => {
     if (item.embedding) return html("div", html("code.muted", vector(item.embedding)));
     const score = item.score ?? item.relevance_score;
-    const label = score == null ? item.logits?.map(decimal).join(", ") : decimal(score);
+    const label = item.label ?? (score == null ? item.logits?.map(decimal).join(", ") : decimal(score));
     const said = item.message?.tool_calls ?? item.message?.content ?? item.text ?? candidates[item.index];
     return html("div.answer", label && html("code.score", label), text(plain(said)));
   });
@@ -117,6 +121,12 @@ function records(all, columns) {
     all.slice(0, SHOWN_ROWS).map((record) => html("div.answer", text(added(record).join("\n")))),
     (!all.length || all.length > SHOWN_ROWS) && html("small", plural(all.length, "record")),
   ];
+}
+
+function decision([name, answer]) {
+  const value = answer.choice ?? decimal(answer[answer.type]);
+  const share = answer.choice == null ? "" : ` (${decimal(answer.probabilities[answer.choice])})`;
+  return text(`${name}: ${value}${share}`);
 }
 
 const decimal = (value) => value.toFixed(3);

@@ -1,0 +1,94 @@
+"""Decisions and labels from published checkpoints, through the service, against transformers' pipelines."""
+
+import json
+import re
+
+import batchyard
+import pandas as pd
+import pytest
+import transformers
+from support.answers import SMOL, serving, user
+from support.commands import EXAMPLES, ROOT, execute, output_of
+
+SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+QUESTIONS = json.loads((EXAMPLES / "review.questions.json").read_text())
+REVIEWS = pd.read_csv(EXAMPLES / "reviews.csv")
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("service"), chat=SMOL, sentiment=SST2) as service:
+        yield service
+
+
+@pytest.fixture(scope="module")
+def decide():
+    return transformers.pipeline("decision", SMOL, dtype="float32", device="cpu")
+
+
+def in_the_manual(route):
+    return json.loads(
+        re.search(f"{route} -d '(.*?)'", (ROOT / "docs/decisions.md").read_text(), re.DOTALL)[1]
+    )
+
+
+def test_the_manuals_request_gets_the_pipelines_answers(service, decide):
+    body = in_the_manual("/v1/systemone")
+    reply, expected = service.post("/v1/systemone", **body), decide(body)
+    assert reply.keys() == {"model", "answers", "usage"}
+    assert reply["answers"] == {
+        name: {key: pytest.approx(value, abs=1e-4) for key, value in answer.items()}
+        for name, answer in expected.items()
+    }
+
+
+def test_the_example_gives_the_pipelines_probabilities_as_columns(service, decide, tmp_path):
+    output_of(execute(tmp_path, EXAMPLES / "decisions.sh", "chat", BATCHYARD_URL=service.url))
+    rows = pd.read_parquet(tmp_path / "decisions.parquet").to_dict("records")
+    assert len(rows) == len(REVIEWS)
+    for row in rows:
+        state = f"A review of a {row['product']}: {row['text']}"
+        for name, answer in decide({"state": state, "questions": QUESTIONS}).items():
+            assert row[name] == pytest.approx(answer[answer["type"]], abs=2e-4 if name == "urgency" else 1e-4)
+            for option, probability in answer.get("probabilities", {}).items():
+                assert row[f"{name}_p_{option}"] == pytest.approx(probability, abs=1e-4)
+
+
+def test_labels_on_a_frame_share_nothing_but_their_names_with_its_columns(service, decide):
+    client, frame = batchyard.Client(service.url), REVIEWS[["text"]].assign(label=7, score=1)
+    found = client.run(frame, model="chat", labels="good,bad", progress=False)
+    assert list(found) == ["text", "label", "score", "error", "output.label", "p_good", "p_bad"]
+    choice = {"q": {"type": "choice", "criteria": {"good": None, "bad": None}}}
+    expected = [decide({"state": text, "questions": choice})["q"] for text in frame["text"]]
+    assert list(found["p_bad"]) == pytest.approx(
+        [each["probabilities"]["bad"] for each in expected], abs=1e-4
+    )
+    found = client.run(frame, model="chat", questions={"score": QUESTIONS["refund"]}, progress=False)
+    assert list(found) == ["text", "label", "score", "error", "output.score"]
+
+
+def test_a_classifier_gives_the_pipelines_labels_with_no_option(service):
+    found = batchyard.Client(service.url).run(REVIEWS[["text"]], model="sentiment", progress=False)
+    assert list(found) == ["text", "error", "score", "logits", "label", "p_NEGATIVE", "p_POSITIVE"]
+    classify = transformers.pipeline("text-classification", SST2, device="cpu")
+    for row, expected in zip(
+        found.to_dict("records"), classify(list(found["text"]), top_k=None), strict=True
+    ):
+        assert row["label"] == expected[0]["label"]
+        for each in expected:
+            assert row[f"p_{each['label']}"] == pytest.approx(each["score"], abs=1e-4)
+    assert set(found["label"]) == {"NEGATIVE", "POSITIVE"}
+
+
+def test_a_generated_answer_is_held_to_a_choice_or_a_pattern(service):
+    def answers(**guide):
+        reply = service.post(
+            "/v1/chat/completions", model="chat", messages=user("Name a river."), n=3, **guide
+        )
+        return [choice["message"]["content"] for choice in reply["choices"]]
+
+    assert set(answers(guided_choice=["Oder", "Ob", "Obra"])) <= {"Oder", "Ob", "Obra"}
+    assert all(re.fullmatch(r"\d{3} km", text) for text in answers(structured_outputs={"regex": r"\d{3} km"}))
+    body = in_the_manual("/v1/chat/completions")
+    (choice,) = service.post("/v1/chat/completions", **body)["choices"]
+    assert re.fullmatch(body["guided_regex"], choice["message"]["content"])
