@@ -33,6 +33,7 @@ from ..store import files, jobs, models
 from ..store.job_records import Job, Terms
 from ..store.jobs import NewJob
 from ..store.sources import NewSource
+from ..translation.decision_prompts import check_model
 from .dependencies import Service
 from .intake import tier_of
 from .staging import check_inline, staged_spec
@@ -174,6 +175,7 @@ def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stag
     check_params(endpoint, params, service.settings.max_n)
     check_output(kind, request)
     if endpoint == DECISIONS:
+        check_model(model.name, model.info)
         check_decision_output(params, request)
     if request.template is not None:
         check_template(request.template)

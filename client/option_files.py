@@ -25,8 +25,10 @@ def with_contents(given: Mapping[str, Any]) -> dict[str, Any]:
             read[field] = _text(name, given[name]).removesuffix("\n")  # which an editor adds by itself
     if "schema" in given:
         read["schema"] = _schema(given["schema"])
-    if isinstance(given.get("questions"), str | os.PathLike):
-        read["questions"] = _json("questions", given["questions"])
+    if isinstance(path := given.get("questions"), str | os.PathLike):
+        from .yaml_files import parse_yaml
+
+        read["questions"] = parse_yaml(_text("questions", path), "questions", path) or {}
     if "stages" in given:
         read["stages"] = _stages(given["stages"], given.get("models") or {})
     elif given.get("models"):
@@ -38,7 +40,7 @@ def _stages(given: object, models: object) -> object:
     """A stage's `schema` may be a class or a file too, which lies beside the stages' own."""
     folder = Path()
     if isinstance(given, str | os.PathLike):
-        from .stage_files import parse_stages
+        from .yaml_files import parse_stages
 
         folder, given = Path(given).expanduser().parent, parse_stages(_text("stages", given), given)
     if not isinstance(given, list | tuple) or not all(isinstance(stage, Mapping) for stage in given):
@@ -84,16 +86,12 @@ def _schema(given: object) -> object:
             ) from None
     if not isinstance(given, str | os.PathLike):
         raise OptionError("`schema` must be a pydantic class, a dict or a file's name.")
-    return _json("schema", given)
-
-
-def _json(name: str, path: object) -> object:
     try:
-        return json.loads(_text(name, path))
+        return json.loads(_text("schema", given))
     except json.JSONDecodeError as error:
-        raise OptionError(f"The `{name}` {path}, line {error.lineno}: {syntax_fault(error)}.") from None
+        raise OptionError(f"The `schema` {given}, line {error.lineno}: {syntax_fault(error)}.") from None
     except RecursionError:
-        raise OptionError(f"The `{name}` {path} is nested too deeply.") from None
+        raise OptionError(f"The `schema` {given} is nested too deeply.") from None
 
 
 class _OnlyItsFields(GenerateJsonSchema):

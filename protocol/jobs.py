@@ -73,7 +73,7 @@ class BatchRequest(Submission):
 
 
 _INPUT = ("input_column", "template")
-_OF_A_STAGE = ("template", "system", "system_template", "schema")
+_OF_A_STAGE = ("template", "system", "system_template", "schema", "questions")
 # Any other option describes one request, which a job of stages does not have.
 _WITH_STAGES = frozenset(
     {"stages", "params", "name", "id_column", "memo_file_id", "limit", "sample", "dry_run", "output_url"}
@@ -108,7 +108,7 @@ class JobRequest(OutputOptions, Submission):
     schema: Params | None = Field(  # type: ignore[assignment]
         None, description="A JSON schema that answers are held to. Each of its fields gets a typed column."
     )
-    questions: Annotated[Questions, BeforeValidator(_check_text)] | None = Field(
+    questions: Questions | None = Field(
         None, description="Typed questions to ask of every row. Each gets a column, with probabilities."
     )
     labels: Labels | None = Field(

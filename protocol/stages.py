@@ -15,6 +15,7 @@ from pydantic import (
     model_validator,
 )
 
+from .bodies.decisions import Questions
 from .bodies.fields import Fields, Name, Params
 from .errors import RequestError
 
@@ -66,6 +67,16 @@ class ScoreStage(Fields):
     prompt: Template
     response: Template
     output: Name = "score"
+    params: Params = {}  # noqa: RUF012
+
+
+class DecideStage(Fields):
+    """Adds `NAME` for each question, and `NAME_p_OPTION` for each of its options."""
+
+    op: Literal["decide"]
+    model: ModelName
+    state: Template
+    questions: Questions
     params: Params = {}  # noqa: RUF012
 
 
@@ -142,6 +153,7 @@ AnyStage = (
     GenerateStage
     | EmbedStage
     | ScoreStage
+    | DecideStage
     | SplitStage
     | ExtractStage
     | KeepStage

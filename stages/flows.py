@@ -137,7 +137,12 @@ def with_defaults(stages: Sequence[Stage], params: Mapping[str, Any], *, win: bo
         raise RequestError("`params.seed` must be a whole number", param="params.seed")
     unused, changed = params.keys() - {"seed"}, []
     for stage in stages:
-        routes = [route for route, kind in ENDPOINT_KINDS.items() if kind == stage.kind]
+        own_route = OPERATIONS[stage.op].endpoint
+        routes = [
+            route
+            for route, kind in ENDPOINT_KINDS.items()
+            if kind == stage.kind and own_route in (route, None)
+        ]
         known = {name for route in routes for name in BODY_TYPES[route].model_fields} - {"seed"}
         if "params" in STAGE_TYPES[stage.op].model_fields and (names := params.keys() & known):
             given, own = {name: params[name] for name in sorted(names)}, stage.fields.get("params", {})

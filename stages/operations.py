@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .choosing import Best, Keep, Vote
+from .decide import Decide
 from .extract import Extract
 from .generate import Generate
 from .records import Operation
@@ -19,6 +20,7 @@ OPERATIONS: Mapping[str, type[Operation[Any]]] = {
     "generate": Generate,
     "embed": Embed,
     "score": Score,
+    "decide": Decide,
     "split": Split,
     "extract": Extract,
     "keep": Keep,

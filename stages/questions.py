@@ -19,7 +19,11 @@ _QUESTIONS: TypeAdapter[Questions] = TypeAdapter(Questions)
 def spelled_out(request: JobRequest) -> JobRequest:
     """With the endpoint and the params that `questions` or `labels` are short for."""
     if request.labels is None and request.questions is None:
-        asks = request.endpoint is None and request.params.get("questions") is not None
+        asks = (
+            request.endpoint is None
+            and request.stages is None
+            and request.params.get("questions") is not None
+        )
         return request.model_copy(update={"endpoint": DECISIONS}) if asks else request
     name = "questions" if request.labels is None else "labels"
     if request.endpoint not in (None, DECISIONS) or request.kind not in (None, "generation"):

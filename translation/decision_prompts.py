@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
+from ..engine.model_info import ModelInfo
 from ..protocol.bodies.messages import Message
 from ..protocol.errors import RequestError
 from .chat_templates import ChatTemplate
@@ -25,9 +26,8 @@ class Asked:
 
 
 class DecisionPrompts:
-    """`settings` is `ModelInfo.decision`."""
-
-    def __init__(self, name: str, settings: Mapping[str, Any], tokenizer: Tokenizer) -> None:
+    def __init__(self, name: str, info: ModelInfo, tokenizer: Tokenizer) -> None:
+        check_model(name, info)
         try:  # late, since it takes seconds and brings torch with it
             from transformers import decision
             from transformers.decision.template_utils import MARK, SPLIT
@@ -37,10 +37,7 @@ class DecisionPrompts:
         from transformers.utils import chat_template_utils
 
         self._decision, self._sentinels = decision, (MARK, SPLIT)
-        self._config = config = _config(name, settings, decision.DecisionConfig)
-        if config.chat_template is None and tokenizer.chat_template is None:
-            message = f'"{name}" has no chat template, which a decision needs; serve it with --chat-template'
-            raise RequestError(message, code="no_chat_template", param="model")
+        self._config = config = _config(name, info.decision or {}, decision.DecisionConfig)
         self._usual = chat_template_utils._compile_jinja_template(decision.DECISION_PROMPT)
         self._reads = chat_template_utils._get_template_variables(config.chat_template)
         self._chat = None if config.chat_template else ChatTemplate(tokenizer, with_tools=False)
@@ -117,19 +114,30 @@ class DecisionPrompts:
         return tuple(each for each in ids if each is not None)
 
 
-def _config(name: str, settings: Mapping[str, Any], config_type: Any) -> Any:
-    def refusal(reason: str) -> RequestError:
-        return RequestError(f'"{name}" {reason}', code="unsupported_model", param="model")
-
+def check_model(name: str, info: ModelInfo) -> None:
+    """What can be refused without its tokenizer or transformers."""
+    settings = info.decision or {}
+    if info.encoder_decoder:
+        raise _unsupported(name, "is an encoder-decoder, and a decision needs a chat model")
     if head := settings.get("head"):
-        raise refusal(f"decides with a head of its own ({head}), which batchyard cannot apply")
+        raise _unsupported(name, f"decides with a head of its own ({head}), which batchyard cannot apply")
     if settings.get("adapter"):
-        raise refusal("decides with the `adapter` of its decision.json; merge that into the model")
+        raise _unsupported(name, "decides with the `adapter` of its decision.json; merge that into the model")
+    if info.template_hash is None and not settings.get("chat_template"):
+        message = f'"{name}" has no chat template, which a decision needs; serve it with --chat-template'
+        raise RequestError(message, code="no_chat_template", param="model")
+
+
+def _unsupported(name: str, reason: str) -> RequestError:
+    return RequestError(f'"{name}" {reason}', code="unsupported_model", param="model")
+
+
+def _config(name: str, settings: Mapping[str, Any], config_type: Any) -> Any:
     known = {field.name for field in fields(config_type)}  # transformers passes over the others too
     try:
         config = config_type(**{key: value for key, value in settings.items() if key in known})
     except Exception as error:  # huggingface_hub's own kinds
-        raise refusal(f"has a decision.json that cannot be used: {error}") from None
+        raise _unsupported(name, f"has a decision.json that cannot be used: {error}") from None
     if not all(temperature > 0 for temperature in config.temperature.values()):
-        raise refusal("has a `temperature` in its decision.json that is not above 0")
+        raise _unsupported(name, "has a `temperature` in its decision.json that is not above 0")
     return config

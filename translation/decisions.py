@@ -19,9 +19,6 @@ from .records import Origin, Prepared, Prompt, Reply, ServedModel, Usage
 
 def prepare(model: ServedModel, body: DecisionBody, origin: Origin) -> Tokenizing[Prepared]:
     """Each question is a request. They begin alike, so the engine computes the state once."""
-    if model.info.encoder_decoder:
-        message = f'"{model.name}" is an encoder-decoder, and a decision needs a chat model'
-        raise RequestError(message, code="unsupported_model", param="model")
     writer = model.decision_prompts
     given = body.model_dump(include={"questions"})["questions"]
     for question in given.values():

@@ -34,7 +34,7 @@ class ServedModel:
 
     @cached_property
     def decision_prompts(self) -> DecisionPrompts:
-        return DecisionPrompts(self.name, self.info.decision or {}, self.tokenizer)
+        return DecisionPrompts(self.name, self.info, self.tokenizer)
 
 
 @dataclass(frozen=True, slots=True)

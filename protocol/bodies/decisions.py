@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
-from .fields import Body, Fields
+from .fields import Body, Fields, check_text
 
 DECISIONS: Literal["/v1/systemone"] = "/v1/systemone"
 LABEL = "label"  # the one question that a list of labels stands for
@@ -76,7 +76,10 @@ def _check_columns(questions: dict[str, Question]) -> dict[str, Question]:
 
 
 Questions = Annotated[
-    dict[str, Question], Field(min_length=1, max_length=MAX_QUESTIONS), AfterValidator(_check_columns)
+    dict[str, Question],
+    Field(min_length=1, max_length=MAX_QUESTIONS),
+    AfterValidator(_check_columns),
+    BeforeValidator(check_text),
 ]
 
 

@@ -19,7 +19,7 @@ Inputs = str | TokenIds | Several[str] | Several[TokenIds]
 Side = Literal["left", "right"]
 
 
-def _check_text(params: dict[str, Any]) -> dict[str, Any]:
+def check_text(params: dict[str, Any]) -> dict[str, Any]:
     """They are shown with the job, and pydantic cannot write a key that is not valid Unicode."""
     try:
         json.dumps(params, ensure_ascii=False).encode()
@@ -29,7 +29,7 @@ def _check_text(params: dict[str, Any]) -> dict[str, Any]:
 
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
-Params = Annotated[dict[str, Any], AfterValidator(_check_text)]
+Params = Annotated[dict[str, Any], AfterValidator(check_text)]
 
 
 class Fields(BaseModel):

@@ -7,6 +7,7 @@ import batchyard
 import pandas as pd
 import pytest
 import transformers
+import yaml
 from support.answers import SMOL, serving, user
 from support.commands import EXAMPLES, ROOT, execute, output_of
 
@@ -52,6 +53,18 @@ def test_the_example_gives_the_pipelines_probabilities_as_columns(service, decid
             assert row[name] == pytest.approx(answer[answer["type"]], abs=2e-4 if name == "urgency" else 1e-4)
             for option, probability in answer.get("probabilities", {}).items():
                 assert row[f"{name}_p_{option}"] == pytest.approx(probability, abs=1e-4)
+
+
+def test_the_example_of_two_prompts_has_the_judge_choose_as_the_pipeline_does(service, decide, tmp_path):
+    output_of(execute(tmp_path, EXAMPLES / "compare_prompts.sh", BATCHYARD_URL=service.url))
+    rows = pd.read_csv(tmp_path / "compared.csv").to_dict("records")
+    judge = yaml.safe_load((EXAMPLES / "compare_prompts.yaml").read_text())[-1]
+    assert [row["index"] for row in rows] == list(range(6))
+    assert any(row["plain"] != row["patient"] for row in rows)
+    for row in rows:
+        expected = decide({"state": judge["state"].format(**row), "questions": judge["questions"]})["better"]
+        assert row["better"] == expected["choice"]
+        assert row["better_p_patient"] == pytest.approx(expected["probabilities"]["patient"], abs=1e-4)
 
 
 def test_labels_on_a_frame_share_nothing_but_their_names_with_its_columns(service, decide):

@@ -41,6 +41,7 @@ class Desk:
         self.tokenizer.add_tokens(list(added))
         self.tokenizer.add_tokens(list(special), special_tokens=True)
         facts = {"max_length": 4096, "vocab_size": len(self.tokenizer), "stop_token_ids": [EOS, END]} | info
+        facts.setdefault("template_hash", template and "template")
         self.end = facts["stop_token_ids"][-1]
         info = ModelInfo(kind, "revision", "float32", "packed", **facts)
         self.translator = Translator("tiny", info, saved_files(self.tokenizer), max_n=8)

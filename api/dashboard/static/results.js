@@ -63,7 +63,7 @@ const succeeded = (result) => result.response?.status_code === 200;
 const scores = (body) =>
   (body.choices ?? body.data ?? body.results).map((item) => item.score ?? item.relevance_score);
 
-const decides = (job) => job.endpoint === "/v1/systemone";
+const decides = (job) => job.kind === "generation" && job.endpoint === "/v1/systemone";
 
 function measures(job, body) {
   if (job.kind === "stages") return body.records.length;

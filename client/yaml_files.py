@@ -1,4 +1,4 @@
-"""Stages as the user keeps them, in YAML or JSON."""
+"""Stages and questions as the user keeps them, in YAML or JSON."""
 
 import json
 import re
@@ -36,33 +36,38 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-def parse_stages(text: str, name: object) -> Any:
-    """A list, or an object with only the key `stages`."""
+def parse_yaml(text: str, option: str, name: object) -> Any:
     try:
         try:
             found = json.loads(text)
         except json.JSONDecodeError:
-            _check_size(yaml.compose(text, _Loader), name)
+            _check_size(yaml.compose(text, _Loader), option, name)
             found = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "Put a template or a pattern in 'single quotes'."
-        raise OptionError(f"The `stages` {name}{line}: {error.problem}. {hint}") from None
+        raise OptionError(f"The `{option}` {name}{line}: {error.problem}. {hint}") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise OptionError(f"The `stages` {name} cannot be read: {str(error).splitlines()[0]}.") from None
+        raise OptionError(f"The `{option}` {name} cannot be read: {str(error).splitlines()[0]}.") from None
     except RecursionError:
-        raise OptionError(f"The `stages` {name} is nested too deeply.") from None
+        raise OptionError(f"The `{option}` {name} is nested too deeply.") from None
+    return found
+
+
+def parse_stages(text: str, name: object) -> Any:
+    """A list, or an object with only the key `stages`."""
+    found = parse_yaml(text, "stages", name)
     found = found["stages"] if isinstance(found, dict) and found.keys() == {"stages"} else found
     if not isinstance(found, list):
         raise OptionError(f"The `stages` {name} must hold a list, with an item for each stage.")
     return found
 
 
-def _check_size(root: yaml.Node | None, name: object) -> None:
+def _check_size(root: yaml.Node | None, option: str, name: object) -> None:
     waiting, count = [root], 0
     while waiting:
         if (count := count + 1) + len(waiting) > MAX_VALUES:
-            raise OptionError(f"The `stages` {name} stands for more than {MAX_VALUES:,} values.")
+            raise OptionError(f"The `{option}` {name} stands for more than {MAX_VALUES:,} values.")
         if isinstance(node := waiting.pop(), yaml.SequenceNode):
             waiting += node.value
         elif isinstance(node, yaml.MappingNode):
