@@ -150,7 +150,7 @@ class PagedStepper:
         for chunk in read:
             if not _pools(chunk):
                 chunk.sequence.finish("length")
-        if draw and (spoiled := self._sampler.accept(draw)):
+        if draw and (spoiled := self._sampler.accept(draw, with_forced=True)):
             for chunk in drawn:
                 if chunk.sequence in spoiled:
                     self._spoil(chunk)

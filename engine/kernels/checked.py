@@ -10,7 +10,7 @@ from torch.utils import _pytree as trees
 
 from ..model_info import ModelError
 from . import twins
-from .interface import After, Choosing, Experts, Kernels, Mixture, Product
+from .interface import Adjusting, After, Choosing, Entries, Experts, Kernels, Mixture, Product
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +23,7 @@ _STEPWISE = (
     "attend",
     "convolve",
     "recur",
+    "adjust",
     "choose",
 )
 
@@ -63,6 +64,11 @@ class Checked:
     def try_choosing(self, vocabulary: int) -> None:
         settings = torch.tensor([[0, 1, 0, -torch.inf], [1, 1, 0, -torch.inf], [0.7, 0.8, 0.05, 1]])
         choosing = Choosing(settings.to(self._device), torch.arange(3, device=self._device))
+        counts, tokens = torch.tensor([[2, 0, 1], [1, 0, 1]], dtype=torch.int32, device=self._device)
+        entries = Entries(counts, tokens, self._random(3).float() * 9)
+        masks = torch.full((2, vocabulary // 8 + 1), 0b10110, dtype=torch.uint8, device=self._device)
+        adjusting = Adjusting(entries, entries, entries, masks, counts - 1)
+        vars(self)["adjust"](self._random(3, vocabulary), adjusting)
         vars(self)["choose"](self._random(3, vocabulary) * 4, choosing)
 
     def finish(self) -> None:

@@ -122,6 +122,25 @@ class StepTokens(NamedTuple):
     counts: Tensor
 
 
+class Entries(NamedTuple):
+    """Some tokens of each row of logits, end to end."""
+
+    counts: Tensor  # [rows] int32
+    tokens: Tensor  # int32
+    values: Tensor  # float32
+
+
+class Adjusting(NamedTuple):
+    """What changes the logits before the draw, in this order."""
+
+    biases: Entries | None = None  # each value is added to its token's logit
+    # One value for each row. It multiplies a negative logit and divides another, once however often listed.
+    repeats: Entries | None = None
+    shifts: Entries | None = None  # added
+    masks: Tensor | None = None  # [masks, octets] uint8: a token may come if its bit is set, lowest bit first
+    row_masks: Tensor | None = None  # [rows] int32: which of them, or -1
+
+
 class Choosing(NamedTuple):
     """How each row of logits picks its token."""
 
@@ -169,6 +188,9 @@ class Kernels(Protocol):
 
     def recur(self, signals: Signals, how: Recurrence, states: Tensor, batch: StepTokens) -> Tensor:
         """[tokens, heads * value_size]. `states` is [slots, heads, key_size, value_size] float32."""
+
+    def adjust(self, logits: Tensor, adjusting: Adjusting) -> Tensor:
+        """A float32 copy of [rows, vocabulary] logits, changed. A token that may not come gets -infinity."""
 
     def choose(self, logits: Tensor, choosing: Choosing) -> Tensor:
         """One int32 token for each row, or -1 where the logits hold a NaN or have no finite maximum.

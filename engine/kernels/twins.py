@@ -10,10 +10,12 @@ from torch.nn import functional
 
 from .interface import (
     NO_STATE,
+    Adjusting,
     After,
     Attention,
     Choosing,
     Convolution,
+    Entries,
     Experts,
     Gate,
     LayerCache,
@@ -182,6 +184,31 @@ def recur(signals: Signals, how: Recurrence, states: Tensor, batch: StepTokens) 
             state += keys[token, :, :, None] * written[:, None]
             out[token] += (queries[token, :, :, None] * state).sum(1)
     return out.flatten(1).to(signals.values.dtype)
+
+
+def adjust(logits: Tensor, adjusting: Adjusting) -> Tensor:
+    """It never waits for the device, so a GPU runs it too."""
+    out = logits.to(torch.float32, copy=True, memory_format=torch.contiguous_format)
+    flat, width = out.view(-1), out.shape[1]
+
+    def locate(entries: Entries) -> tuple[Tensor, Tensor]:
+        rows = torch.repeat_interleave(entries.counts, output_size=len(entries.tokens)).long()
+        return rows, rows * width + entries.tokens
+
+    biases, repeats, shifts, masks, row_masks = adjusting
+    if biases:
+        flat.index_add_(0, locate(biases)[1], biases.values)
+    if repeats:
+        rows, places = locate(repeats)
+        before, scales = flat[places], repeats.values[rows]
+        flat[places] = torch.where(before < 0, before * scales, before / scales)
+    if shifts:
+        flat.index_add_(0, locate(shifts)[1], shifts.values)
+    if masks is not None and row_masks is not None:
+        octets = masks[row_masks].masked_fill_(row_masks[:, None] < 0, 255)
+        bits = 1 << torch.arange(8, dtype=torch.uint8, device=out.device)
+        out.masked_fill_((octets[:, :, None] & bits).flatten(1)[:, :width] == 0, -torch.inf)
+    return out
 
 
 def choose(logits: Tensor, choosing: Choosing) -> Tensor:

@@ -1,13 +1,14 @@
 """Keeps generated text inside a grammar, with llguidance."""
 
 import functools
+import itertools
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.transfers import upload
+from ..kernels.transfers import to_device, upload
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
@@ -24,12 +25,24 @@ class Grammars:
         """A matcher for one sequence. If the grammar is bad, it is in its error state."""
         return self._compiled(grammar).deep_copy()
 
-    def forbidden(self, matchers: list["LLMatcher"], device: torch.device) -> Tensor:
-        """[matchers, vocabulary]: true for the tokens that may not come next."""
-        masks = bytearray().join(matcher.compute_bitmask() for matcher in matchers)
-        octets = upload(np.frombuffer(masks, np.uint8).reshape(len(matchers), -1, 1), np.uint8, device)
-        bits = octets >> torch.arange(8, dtype=torch.uint8, device=device) & 1
-        return bits.flatten(1)[:, : self._vocab_size] == 0
+    def forced(self, matcher: "LLMatcher") -> int | None:
+        """The next token, if the mask would hold no other."""
+        tokens = matcher.compute_ff_tokens()
+        return tokens[0] if tokens and tokens[0] < self._vocab_size else None
+
+    def masks(
+        self, matchers: list["LLMatcher | None"], device: torch.device
+    ) -> tuple[Tensor, Tensor] | tuple[None, None]:
+        """The tokens that may come next, as `Adjusting` has them."""
+        if not (bound := [matcher for matcher in matchers if matcher]):
+            return None, None
+        octets = -(-self._vocabulary.vocab_size // 32) * 4
+        masks = torch.empty(len(bound), octets, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        for matcher, address in zip(bound, itertools.count(masks.data_ptr(), octets)):
+            matcher.unsafe_compute_mask_ptr(address, octets)
+        numbers = itertools.count()
+        row_masks = [next(numbers) if matcher else -1 for matcher in matchers]
+        return to_device(masks, device), upload(row_masks, np.int32, device)
 
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher

@@ -1,21 +1,22 @@
 """From logits to each sequence's next token, and whether it ends there. Every back end samples here."""
 
 import hashlib
-from collections import Counter
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Choosing, Kernels
+from ..kernels.interface import Adjusting, Choosing, Kernels
 from ..kernels.transfers import Download, upload
 from ..model_info import ModelInfo
 from ..requests import Failed, Logprobs, Sampling
 from ..scheduling.sequences import Pending, Sequence
-from ..scheduling.stops import StopTexts
+from ..scheduling.stops import Spellings, StopTexts
 from . import logprobs
 from .grammar import Grammars
+from .penalties import NO_PENALTIES, Marks, Penalties, entries_of
 from .rules import Rules
 
 _Rows = list[tuple[Sequence, Sampling]]
@@ -35,7 +36,7 @@ class Sampler:
         self.generated_tokens = 0
         self.rules = rules
         self._kernels = kernels
-        self._tokenizer = tokenizer
+        self._spellings = Spellings(tokenizer)
         self._grammars = Grammars(tokenizer, info.vocab_size, info.stop_token_ids)
 
     def start(self, pending: Pending) -> list[Sequence]:
@@ -49,12 +50,12 @@ class Sampler:
         for sequence in sequences:
             digest = hashlib.blake2b(f"{sampling.seed}/{sequence.index}".encode(), digest_size=8).digest()
             sequence.noise_seed = int.from_bytes(digest, "little")
-            if sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1:
-                sequence.counts = Counter(dict.fromkeys(self.rules.context(request.token_ids), 0))
+            sequence.penalties = Penalties.of(sampling, self.rules.context(request.token_ids))
             if sampling.stop:
-                sequence.stop_texts = StopTexts(self._tokenizer, sampling, sequence.prompt_length)
+                sequence.stop_texts = StopTexts(self._spellings, sampling, sequence.prompt_length)
             if sampling.grammar:
                 sequence.matcher = self._grammars.start(sampling.grammar)
+                sequence.takes_forced = self._may_take_forced(sampling)
                 if _grammar_failed(sequence):
                     return []
         return sequences
@@ -77,8 +78,12 @@ class Sampler:
             sequence.awaited_row = row
         return Draw(rows, safe_tokens, Download(tokens), measured)
 
-    def accept(self, draw: Draw) -> list[Sequence]:
-        """Append the tokens and finish the sequences that end. Returns those that had no finite logits."""
+    def accept(self, draw: Draw, with_forced: bool = False) -> list[Sequence]:
+        """Append the tokens and finish the sequences that end. Returns those that had no finite logits.
+
+        `with_forced` also appends the tokens that a grammar forces next. It is for a back end that can
+        compute several new tokens of a sequence in one step.
+        """
         spoiled = []
         measured = iter(logprobs.read(draw.logprobs) if draw.logprobs else ())
         for (sequence, sampling), token in zip(draw.rows, draw.download.wait()[0].tolist(), strict=True):
@@ -92,20 +97,30 @@ class Sampler:
             if entry:
                 sequence.logprobs.append(Logprobs(entry.logprob, entry.top[: sampling.logprobs]))
             self._append(sequence, sampling, token)
+            while with_forced and sequence.takes_forced and sequence.alive:
+                assert sequence.matcher
+                if (token := self._grammars.forced(sequence.matcher)) is None:
+                    break
+                self._append(sequence, sampling, token)
         return spoiled
+
+    def _may_take_forced(self, sampling: Sampling) -> bool:
+        """Not if the row wants the token's logprob, or if something else may forbid the token."""
+        ruled = sampling.model_rules and (self.rules.forbid_any or self.rules.processors)
+        bans = not all(math.isfinite(bias) for _, bias in sampling.logit_bias)
+        return sampling.logprobs is None and not (sampling.prompt_logprobs or ruled or bans)
 
     def _append(self, sequence: Sequence, sampling: Sampling, token: int) -> None:
         self.generated_tokens += 1
         sequence.tokens.append(token)
-        if sequence.counts is not None:
-            sequence.counts[token] += 1
-        if sequence.matcher:
-            sequence.matcher.consume_token(token)
-            if _grammar_failed(sequence):
-                return
+        if sequence.penalties:
+            sequence.penalties.count(token)
+        matcher = sequence.matcher
+        if matcher and not matcher.consume_token(token) and _grammar_failed(sequence):
+            return
         if (
             token in sampling.stop_token_ids
-            or (sequence.matcher and sequence.matcher.is_stopped())
+            or (matcher and matcher.is_stopped())
             or (sequence.stop_texts and sequence.stop_texts.are_met(sequence.tokens))
         ):
             sequence.finish("stop")
@@ -132,43 +147,22 @@ class Sampler:
 
     def _adjust(self, logits: Tensor, rows: _Rows) -> Tensor:
         """Apply biases, bans, penalties and grammars, in that order, to a copy of the logits."""
-        biases = [(row, token, bias) for row, (_, s) in enumerate(rows) for token, bias in s.logit_bias]
-        if self.rules.forbid_any:
-            biases += [
-                (row, token, -np.inf)
-                for row, (sequence, s) in enumerate(rows)
-                if s.model_rules
-                for token in self.rules.forbidden(sequence.pending.request.token_ids, sequence.answer)
-                if token < logits.shape[1]
-            ]
-        counted = [(row, sequence.counts, s) for row, (sequence, s) in enumerate(rows) if sequence.counts]
-        matchers = {row: sequence.matcher for row, (sequence, _) in enumerate(rows) if sequence.matcher}
-        if not (biases or counted or matchers):
-            return logits
-        logits, device = logits.to(torch.float32, copy=True), logits.device
-        flat, width = logits.view(-1), logits.shape[1]
-        if biases:
-            places = upload([row * width + token for row, token, _ in biases], np.int64, device)
-            flat.index_add_(0, places, upload([bias for _, _, bias in biases], np.float32, device))
-        if counted:
-            sizes = [len(counts) for _, counts, _ in counted]
-            seen = [np.fromiter(counts, np.int64) + row * width for row, counts, _ in counted]
-            times = np.concatenate([np.fromiter(counts.values(), np.float32) for _, counts, _ in counted])
-            penalties = [
-                (s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for _, _, s in counted
-            ]
-            repetition, frequency, presence = np.repeat(penalties, sizes, axis=0).T
-            scale, shift = upload(
-                [repetition, frequency * times + presence * (times > 0)], np.float32, device
-            )
-            places = upload(np.concatenate(seen), np.int64, device)
-            before = flat[places]
-            flat[places] = torch.where(before < 0, before * scale, before / scale) - shift
-        if matchers:
-            bound = upload(list(matchers), np.int64, device)
-            forbidden = self._grammars.forbidden(list(matchers.values()), device)
-            logits[bound] = logits[bound].masked_fill_(forbidden, -torch.inf)
-        return logits
+        device = logits.device
+        penalties = [sequence.penalties or NO_PENALTIES for sequence, _ in rows]
+        biases = [each.biases for each in penalties]
+        for row, (sequence, sampling) in enumerate(rows) if self.rules.forbid_any else ():
+            if sampling.model_rules:
+                forbidden = self.rules.forbidden(sequence.pending.request.token_ids, sequence.answer)
+                bans, own = [token for token in forbidden if token < logits.shape[1]], biases[row]
+                biases[row] = Marks([*own.tokens, *bans], [*own.values, *[-math.inf] * len(bans)])
+        adjusting = Adjusting(
+            entries_of(biases, device),
+            entries_of([each.repeats for each in penalties], device),
+            entries_of([each.shifts for each in penalties], device),
+            *self._grammars.masks([sequence.matcher for sequence, _ in rows], device),
+        )
+        changes = any(part is not None for part in adjusting)
+        return self._kernels.adjust(logits, adjusting) if changes else logits
 
 
 def _grammar_failed(sequence: Sequence) -> bool:

@@ -1,6 +1,5 @@
 """A request while the engine works on it, and the sequences of tokens that grow from it."""
 
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
@@ -10,6 +9,7 @@ from ..requests import Choice, Failed, Generated, Logprobs, Request, Result
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
+    from ..sampling.penalties import Penalties
     from .stops import StopTexts
 
 NOT_FINITE = Failed("not_finite", "the model computed NaN or infinity for this input")
@@ -62,7 +62,8 @@ class Sequence:
         self.noise_seed = 0
         self.matcher: LLMatcher | None = None
         self.stop_texts: StopTexts | None = None
-        self.counts: Counter[int] | None = None  # with penalties: times generated, 0 for the prompt's tokens
+        self.penalties: Penalties | None = None
+        self.takes_forced = False  # a token that its grammar forces needs no logits
         self.logprobs: list[Logprobs] = []
         self.awaited_row = -1  # of the step in flight, if that is choosing this sequence's next token
 

@@ -81,6 +81,10 @@ def test_a_step_needs_neither_the_host_nor_the_compiler(step_faults, family):
     assert not step_faults[family], "\n".join(step_faults[family])
 
 
+def test_penalties_and_grammars_never_wait_for_the_device(step_faults):
+    assert not step_faults["sampling"], step_faults["sampling"][0]
+
+
 @pytest.mark.parametrize(
     ("mistake", "fault"),
     [

@@ -3,6 +3,7 @@
 from array import array
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from batchyard.engine.backends.packing import pack_chunks, pack_whole
@@ -11,9 +12,11 @@ from batchyard.engine.cache.specs import Paged
 from batchyard.engine.kernels import twins
 from batchyard.engine.kernels.interface import (
     NO_STATE,
+    Adjusting,
     Attention,
     Choosing,
     Convolution,
+    Entries,
     Experts,
     Gate,
     LayerCache,
@@ -230,6 +233,27 @@ def test_recur(target, random, key_size, value_size, delta):
     expected = twins.recur(signals, how, expected_states := states.clone(), batch)
     assert_close(target.kernels.recur(signals, how, states, batch)[:real], expected[:real])
     assert_close(states, expected_states)
+
+
+@pytest.mark.parametrize("vocabulary", [50, 5003])
+def test_adjust_gives_the_bits_of_one_change_at_a_time(target, random, vocabulary):
+    logits, rng = random(4, vocabulary) * 4, np.random.default_rng(0)
+    expected, parts = logits.float().cpu().numpy().copy(), []
+    for scales, counts in ((False, [3, 0, 9, 0]), (True, [40, 0, 0, 37]), (False, [5, 0, 0, 1])):
+        rows = [rng.choice(vocabulary, count, replace=scales) for count in counts]
+        values = rng.uniform(0.5, 2, 4 if scales else sum(counts)).astype(np.float32)
+        for row, (x, own) in enumerate(zip(expected, rows, strict=True)):
+            if scales:
+                x[own] = np.where(x[own] < 0, x[own] * values[row], x[own] / values[row])
+            else:
+                x[own] += values[sum(counts[:row]) :][: len(own)]
+        fields = (np.int32(counts), np.int32(np.concatenate(rows)), values)
+        parts.append(Entries(*(torch.from_numpy(field).to(target.device) for field in fields)))
+    masks = rng.integers(256, size=(2, -(-vocabulary // 8)), dtype=np.uint8)
+    expected[[3, 0]] += np.where(np.unpackbits(masks, 1, vocabulary, "little"), 0, -np.inf)
+    parts += [torch.from_numpy(field).to(target.device) for field in (masks, np.int32([1, -1, -1, 0]))]
+    np.testing.assert_array_equal(target.kernels.adjust(logits, Adjusting(*parts)).cpu(), expected)
+    assert torch.equal(target.kernels.adjust(logits, Adjusting()), logits.float())
 
 
 @pytest.mark.parametrize("vocabulary", [50, 5003])

@@ -7,6 +7,8 @@ import json
 import traceback
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -20,15 +22,21 @@ from batchyard.engine.cache.cache import Cache
 from batchyard.engine.cache.memory import Limits
 from batchyard.engine.kernels import gpu
 from batchyard.engine.kernels.interface import Gate
+from batchyard.engine.kernels.transfers import Download
 from batchyard.engine.loading.loader import Loaded
 from batchyard.engine.model_info import ModelInfo
 from batchyard.engine.networks.families import family_of, is_causal
 from batchyard.engine.networks.language_head import language_head
+from batchyard.engine.requests import Request, Sampling
+from batchyard.engine.sampling.rules import Rules
+from batchyard.engine.sampling.sampler import Sampler
 from batchyard.engine.scheduling.scheduler import Scheduler
+from batchyard.engine.scheduling.sequences import Pending
 from support.families import DECODERS, ENCODERS, MAX_LENGTH, UNLISTED, WRAPPERS
-from support.models import _build_model
+from support.models import _build_model, tiny_model
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from transformers import AutoTokenizer
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
@@ -183,6 +191,29 @@ def faults_of(model):
     return [f"{name} compiles again for {how}" for name, how, _ in set(launches) - warm]
 
 
+def faults_of_sampling():
+    """Of a draw with every kind of setting. Reading a meta tensor fails, outside the kernels too."""
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model())
+    info = ModelInfo("generation", "", "bfloat16", "packed", MAX_LENGTH, len(tokenizer))
+    kernels = SimpleNamespace(adjust=watched(gpu.adjust), choose=watched(gpu.choose))
+    sampler = Sampler(kernels, tokenizer, info, Rules(not_first=(5,)))
+    settings = [
+        {"repetition_penalty": 1.2, "frequency_penalty": 1, "logit_bias": ((9, 1.0),), "model_rules": True},
+        {"top_k": 5, "logprobs": 2, "stop": ("a",)},
+        *[{"grammar": "start: /[a-z]+/"}] * bool(find_spec("llguidance")),
+    ]
+    requests = [Request((7, 8), Sampling(5, **each)) for each in settings]
+    sequences = [sampler.start(Pending(request, False, print))[0] for request in requests]
+    sequences[0].penalties.count(9)
+    logits = torch.empty(len(sequences), len(tokenizer), dtype=torch.bfloat16, device="meta")
+    with recorded_launches(), mock.patch.object(Download, "__init__", lambda *_: None):
+        try:
+            sampler.draw(logits, sequences)
+        except Exception:
+            return [traceback.format_exc()]
+    return []
+
+
 def small_model(family):
     model = _build_model(family, "embedding" if family in ENCODERS else "generation", {})
     return model.to("meta", torch.bfloat16).eval().requires_grad_(False)
@@ -211,6 +242,7 @@ MISTAKES = {
 
 if __name__ == "__main__":
     faults = {family: faults_of(small_model(family)) for family in DECODERS | WRAPPERS | UNLISTED | ENCODERS}
+    faults["sampling"] = faults_of_sampling()
     print(
         json.dumps(faults | {name: faults_of(_with_mistake(mistake)) for name, mistake in MISTAKES.items()})
     )

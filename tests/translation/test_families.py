@@ -7,7 +7,7 @@ from dataclasses import replace
 import jsonschema
 import pytest
 from batchyard.engine.requests import Choice, Generated
-from batchyard.engine.scheduling.stops import StopTexts
+from batchyard.engine.scheduling.stops import Spellings, StopTexts
 from batchyard.protocol.errors import RequestError
 from support.reply_families import ARGUMENTS, FAMILIES, TIDE
 from support.translating import HELLO, Desk
@@ -170,7 +170,7 @@ def stopped(desk, text, **body):
     prepared = desk.prepare(**body)
     (request,) = prepared.requests
     tokens, end = list(request.token_ids), "length"
-    watch = StopTexts(desk.tokenizer, request.sampling, len(tokens))
+    watch = StopTexts(Spellings(desk.tokenizer), request.sampling, len(tokens))
     for token in desk.ids(text):
         tokens.append(token)
         if watch.are_met(tokens):

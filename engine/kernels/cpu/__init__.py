@@ -2,10 +2,11 @@
 
 from .activations import STEADY
 from .compiler import obstacle
-from .layers import attend, choose, convolve, gate, normalize, normalize_gated, recur, rotate, store, tiling
+from .layers import attend, convolve, gate, normalize, normalize_gated, recur, rotate, store, tiling
 from .linear import Arithmetic, experts, linear
+from .sampling import adjust, choose
 
 __all__ = [
-    "STEADY", "Arithmetic", "attend", "choose", "convolve", "experts", "gate", "linear", "normalize",
-    "normalize_gated", "obstacle", "recur", "rotate", "store", "tiling",
+    "STEADY", "Arithmetic", "adjust", "attend", "choose", "convolve", "experts", "gate", "linear",
+    "normalize", "normalize_gated", "obstacle", "recur", "rotate", "store", "tiling",
 ]  # fmt: skip

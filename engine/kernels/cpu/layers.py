@@ -5,7 +5,6 @@ from torch import Tensor
 
 from ..interface import (
     Attention,
-    Choosing,
     Convolution,
     Gate,
     LayerCache,
@@ -126,9 +125,3 @@ def recur(signals: Signals, how: Recurrence, states: Tensor, batch: StepTokens) 
         signals.values.stride(0), signals.steps.stride(0), signals.keys.shape[1], *states.shape[1:],
     )  # fmt: skip
     return out
-
-
-def choose(logits: Tensor, choosing: Choosing) -> Tensor:
-    tokens = torch.empty(len(logits), dtype=torch.int32)
-    kernel("sampling.cpp", "choose", logits.dtype)(logits, *choosing, tokens, *logits.shape)
-    return tokens

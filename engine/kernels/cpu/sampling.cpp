@@ -1,7 +1,68 @@
-// Temperature, top-p, min-p and the seeded draw, by the method of the Triton kernel.
+// Penalties and masks; then temperature, top-p, min-p and the seeded draw, by the method of the Triton kernel.
 #include <vector>
 
 #include "vectors.h"
+
+// Some tokens of each row, end to end. With no counts there are none.
+struct Entries {
+  const int32_t* tokens;
+  const float* values;
+  std::vector<long> starts;
+
+  Entries(const int32_t* counts, const int32_t* tokens, const float* values, long rows)
+      : tokens(tokens), values(values), starts(rows + 1) {
+    for (long row = 0; counts && row < rows; row++) starts[row + 1] = starts[row] + counts[row];
+  }
+
+  void add(long row, float* x) const {
+    for (long i = starts[row]; i < starts[row + 1]; i++) x[tokens[i]] += values[i];
+  }
+
+  // All are read before any is written, since a token may be listed twice.
+  void scale(long row, float* x, std::vector<float>& scaled) const {
+    const int32_t* own = tokens + starts[row];
+    long count = starts[row + 1] - starts[row];
+    scaled.resize(count + LANES);
+    for (long i = 0; i < count; i++) scaled[i] = x[own[i]];
+    for (long i = 0; i < count; i += LANES) {
+      floats before = load(&scaled[i]);
+      save(&scaled[i], before < 0 ? before * values[row] : before / values[row]);
+    }
+    for (long i = 0; i < count; i++) x[own[i]] = scaled[i];
+  }
+};
+
+static void forbid(const uint8_t* mask, float* x, long count) {
+  words bits;
+  for (int lane = 0; lane < LANES; lane++) bits[lane] = 1u << lane;
+  for (long i = 0; i < count; i += LANES) {
+    uint32_t allowed = mask[i / 8] >> i % 8;
+    if (LANES > 8 && i + 8 < count) allowed |= mask[i / 8 + 1] << 8;
+    save(x + i, (bits & allowed) != 0 ? load(x + i, count - i) : splat(-INFINITY), count - i);
+  }
+}
+
+EXPORT void adjust(const element* logits, float* out, const int32_t* bias_counts, const int32_t* biased,
+                   const float* bias_values, const int32_t* repeat_counts, const int32_t* repeated,
+                   const float* scales, const int32_t* shift_counts, const int32_t* shifted,
+                   const float* shift_values, const uint8_t* masks, const int32_t* row_masks, long octets, long rows,
+                   long vocabulary) {
+  Entries biases(bias_counts, biased, bias_values, rows), repeats(repeat_counts, repeated, scales, rows),
+      shifts(shift_counts, shifted, shift_values, rows);
+#pragma omp parallel if (rows > 1)
+  {
+    std::vector<float> scaled;
+#pragma omp for schedule(dynamic)
+    for (long row = 0; row < rows; row++) {
+      float* x = out + row * vocabulary;
+      convert(logits + row * vocabulary, x, vocabulary);
+      biases.add(row, x);
+      repeats.scale(row, x, scaled);
+      shifts.add(row, x);
+      if (masks && row_masks[row] >= 0) forbid(masks + row_masks[row] * octets, x, vocabulary);
+    }
+  }
+}
 
 // Uniform in (0, 1), from the key and the token alone.
 INLINE floats uniform(uint64_t key, long first_token) {

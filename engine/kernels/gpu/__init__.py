@@ -4,6 +4,7 @@ from torch import Tensor
 
 from .. import twins
 from ..interface import After, Product
+from ..twins import adjust
 from .attention import attend, tiling
 from .experts import experts
 from .layers import gate, normalize, normalize_gated, rotate, store
@@ -16,6 +17,6 @@ def linear(weight: Tensor, bias: Tensor | None, after: After = None) -> Product:
 
 
 __all__ = [
-    "attend", "choose", "convolve", "experts", "gate", "linear", "normalize", "normalize_gated", "recur",
-    "rotate", "store", "tiling",
+    "adjust", "attend", "choose", "convolve", "experts", "gate", "linear", "normalize", "normalize_gated",
+    "recur", "rotate", "store", "tiling",
 ]  # fmt: skip
