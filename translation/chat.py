@@ -12,7 +12,7 @@ from ..protocol.warnings import Remark
 from . import answers, conversations, grammars, prompts, remarks
 from .batching import Tokenizing
 from .logprobs import chat_logprobs
-from .records import Origin, Prepared, Prompt, Reply, ServedModel, Usage, generation_fields, new_id
+from .records import Origin, Prepared, Prompt, Reply, ServedModel, Usage, derived_id, generation_fields
 from .replies import Call, Parts, Reader
 from .sampling import sampling_for
 
@@ -39,8 +39,8 @@ def prepare(model: ServedModel, body: ChatBody, origin: Origin) -> Tokenizing[Pr
         asides=reply_format.asides(start, calls=bool(functions)) if body.stop else (),
     )
     reader = Reader(model.tokenizer, reply_format, start, sampling, functions, continues)
-    chat = _Chat(model, body, prompt, reader, hold)
     request = Request(prompt.token_ids, sampling, scope=origin.scope)
+    chat = _Chat(model, body, prompt, reader, hold, origin, origin.reply_id("chatcmpl-", [request]))
     noticed = [*remarks.on_inputs([prompt]), *rendered.remarks]
     if body.reasoning_effort == "none" and (start.thinking or reply_format.is_harmony):
         noticed.append(Remark("effort_unused", "`reasoning_effort` is none, but this model always reasons"))
@@ -56,6 +56,8 @@ class _Chat:
     prompt: Prompt
     reader: Reader
     hold: grammars.Hold
+    origin: Origin
+    id: str
 
     def reply(self, results: Sequence[Generated]) -> Reply:
         read = [(choice, self.reader.read(choice)) for choice in results[0].choices]
@@ -63,7 +65,7 @@ class _Chat:
         reply: ChatCompletion = {
             "object": "chat.completion",
             "choices": [self._choice(index, *pair) for index, pair in enumerate(read)],
-            **generation_fields(self.model, "chatcmpl-", usage),
+            **generation_fields(self.model, self.origin, self.id, usage),
         }
         left_out = (
             Remark("reply_part_unused", f"the reply has a part `{name}`, for which a message has no place")
@@ -81,7 +83,7 @@ class _Chat:
             message["reasoning_content"] = parts.reasoning
         if calls := parts.calls if self.body.parallel_tool_calls else parts.calls[:1]:
             message["content"] = parts.content or None
-            message["tool_calls"] = [self._call(call) for call in calls]
+            message["tool_calls"] = [self._call(call, index, place) for place, call in enumerate(calls)]
             finish_reason = "tool_calls" if finish_reason == "stop" else finish_reason
         read: ChatChoice = {
             "index": index,
@@ -96,8 +98,9 @@ class _Chat:
             read["logprobs"] = {"content": content, "refusal": None}
         return read
 
-    def _call(self, call: Call) -> ReplyToolCall:
-        call_id = new_id("")[:9] if self.reader.format.family.short_call_ids else new_id("call_")
+    def _call(self, call: Call, choice: int, place: int) -> ReplyToolCall:
+        call_id = derived_id("call_", self.id, choice, place)
+        call_id = call_id[-9:] if self.reader.format.family.short_call_ids else call_id
         written = json.dumps(call.arguments, ensure_ascii=False)
         return {"id": call_id, "type": "function", "function": {"name": call.name, "arguments": written}}
 

@@ -36,12 +36,14 @@ def prepare(model: ServedModel, body: CompletionBody, origin: Origin) -> Tokeniz
         )
         for position, prompt in enumerate(inputs)
     )
-    return Prepared(requests, partial(_reply, model, body, hold, inputs, requests), remarks.on_inputs(inputs))
+    reply = partial(_reply, model, body, origin, hold, inputs, requests)
+    return Prepared(requests, reply, remarks.on_inputs(inputs))
 
 
 def _reply(
     model: ServedModel,
     body: CompletionBody,
+    origin: Origin,
     hold: grammars.Hold,
     inputs: Sequence[Prompt],
     requests: Sequence[Request],
@@ -79,6 +81,6 @@ def _reply(
     reply: Completion = {
         "object": "text_completion",
         "choices": choices,
-        **generation_fields(model, "cmpl-", usage),
+        **generation_fields(model, origin, origin.reply_id("cmpl-", requests), usage),
     }
     return Reply(dict(reply), usage)

@@ -1,9 +1,10 @@
 """The values that translation passes around."""
 
-import secrets
+import hashlib
 import time
+from array import array
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -46,6 +47,7 @@ class Order:
     seed: int  # serves a body that has none
     scope: str  # work is shared only within one
     max_length: int | None = None  # the length that the row's job pinned; None for the model's as loaded
+    created_at: float = field(default_factory=time.time)  # its job's
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +56,11 @@ class Origin:
 
     seed: int
     scope: str
+    created: int
+
+    def reply_id(self, prefix: str, requests: Sequence[Request]) -> str:
+        """The tokens count too, since a conversation's next turn may come as the same row of another job."""
+        return derived_id(prefix, self.seed, *(array("q", request.token_ids) for request in requests))
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,14 +133,19 @@ class Prepared:
         return sum(len(request.token_ids) for request in self.requests)
 
 
-def new_id(prefix: str) -> str:
-    return prefix + secrets.token_hex(12)
+def derived_id(prefix: str, *parts: "str | int | array[int]") -> str:
+    """The same on every run, and another wherever the prefix or a part differs."""
+    digest = hashlib.blake2b(prefix.encode(), digest_size=12)
+    for part in parts:
+        data = part.tobytes() if isinstance(part, array) else ascii(part).encode()
+        digest.update(b"%d:%b" % (len(data), data))
+    return prefix + digest.hexdigest()
 
 
-def generation_fields(model: ServedModel, id_prefix: str, usage: Usage) -> Generation:
+def generation_fields(model: ServedModel, origin: Origin, reply_id: str, usage: Usage) -> Generation:
     return {
-        "id": new_id(id_prefix),
-        "created": int(time.time()),
+        "id": reply_id,
+        "created": origin.created,
         "model": model.name,
         "system_fingerprint": model.fingerprint,
         "usage": usage.of_completion(),

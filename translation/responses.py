@@ -29,7 +29,7 @@ from ..protocol.bodies.responses import (
 from ..protocol.errors import RequestError
 from . import chat
 from .batching import Tokenizing
-from .records import Origin, Prepared, Reply, ServedModel, new_id
+from .records import Origin, Prepared, Reply, ServedModel, derived_id
 
 
 def prepare(model: ServedModel, body: ResponsesBody, origin: Origin) -> Tokenizing[Prepared]:
@@ -122,14 +122,14 @@ def _as_response(body: ResponsesBody, sampling: Sampling, completion: Reply) -> 
     if text_format["type"] == "json_schema":
         text_format.setdefault("name", "response")
     response: ModelResponse = {
-        "id": new_id("resp_"),
+        "id": derived_id("resp_", completion.body["id"]),
         "object": "response",
         "created_at": completion.body["created"],
         "model": completion.body["model"],
         "status": status,
         "error": None,
         "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-        "output": _output(choice, status),
+        "output": _output(choice, status, completion.body["id"]),
         "usage": {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
@@ -152,14 +152,16 @@ def _as_response(body: ResponsesBody, sampling: Sampling, completion: Reply) -> 
     return Reply(dict(response), usage, completion.remarks)
 
 
-def _output(choice: ChatChoice, status: Status) -> list[OutputReasoning | OutputMessage | OutputCall]:
+def _output(
+    choice: ChatChoice, status: Status, reply_id: str
+) -> list[OutputReasoning | OutputMessage | OutputCall]:
     message = choice["message"]
     output: list[OutputReasoning | OutputMessage | OutputCall] = []
     if reasoning := message.get("reasoning_content"):
         output.append(
             OutputReasoning(
                 type="reasoning",
-                id=new_id("rs_"),
+                id=derived_id("rs_", reply_id),
                 summary=[],
                 content=[{"type": "reasoning_text", "text": reasoning}],
             )
@@ -168,11 +170,21 @@ def _output(choice: ChatChoice, status: Status) -> list[OutputReasoning | Output
         logprobs = choice["logprobs"]["content"] if choice["logprobs"] else []
         text = OutputText(type="output_text", text=message["content"], annotations=[], logprobs=logprobs)
         output.append(
-            OutputMessage(type="message", id=new_id("msg_"), status=status, role="assistant", content=[text])
+            OutputMessage(
+                type="message",
+                id=derived_id("msg_", reply_id),
+                status=status,
+                role="assistant",
+                content=[text],
+            )
         )
     output += (
         OutputCall(
-            type="function_call", id=new_id("fc_"), status="completed", call_id=call["id"], **call["function"]
+            type="function_call",
+            id=derived_id("fc_", reply_id, call["id"]),
+            status="completed",
+            call_id=call["id"],
+            **call["function"],
         )
         for call in message.get("tool_calls", ())
     )

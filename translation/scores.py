@@ -1,6 +1,5 @@
 """/v1/score, vLLM's route for pairs of texts, as rankings in another shape."""
 
-import time
 from collections.abc import Sequence
 from itertools import islice
 
@@ -10,7 +9,7 @@ from ..protocol.bodies.replies import Score, ScoreList
 from . import rewards
 from .batching import Tokenizing, each
 from .probabilities import sigmoid
-from .records import Origin, Prepared, Reply, ServedModel, Usage, new_id
+from .records import Origin, Prepared, Reply, ServedModel, Usage
 
 
 def prepare(model: ServedModel, body: ScoreBody, origin: Origin) -> Tokenizing[Prepared]:
@@ -25,7 +24,7 @@ def prepare(model: ServedModel, body: ScoreBody, origin: Origin) -> Tokenizing[P
     def build_reply(results: Sequence[Pooled]) -> Reply:
         left = iter(results)
         replies = [ranking.build_reply(list(islice(left, len(ranking.requests)))) for ranking in rankings]
-        return _as_scores(model, body, replies)
+        return _as_scores(model, body, origin, origin.reply_id("score-", requests), replies)
 
     requests = tuple(request for ranking in rankings for request in ranking.requests)
     return Prepared(
@@ -33,7 +32,9 @@ def prepare(model: ServedModel, body: ScoreBody, origin: Origin) -> Tokenizing[P
     )
 
 
-def _as_scores(model: ServedModel, body: ScoreBody, rankings: Sequence[Reply]) -> Reply:
+def _as_scores(
+    model: ServedModel, body: ScoreBody, origin: Origin, reply_id: str, rankings: Sequence[Reply]
+) -> Reply:
     scores: list[Score] = []
     for ranking in rankings:
         for entry in sorted(ranking.body["results"], key=lambda entry: entry["index"]):
@@ -47,9 +48,9 @@ def _as_scores(model: ServedModel, body: ScoreBody, rankings: Sequence[Reply]) -
         cached_tokens=sum(ranking.usage.cached_tokens for ranking in rankings),
     )
     reply: ScoreList = {
-        "id": new_id("score-"),
+        "id": reply_id,
         "object": "list",
-        "created": int(time.time()),
+        "created": origin.created,
         "model": model.name,
         "data": scores,
         "usage": usage.of_input(),

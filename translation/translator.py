@@ -118,7 +118,8 @@ class Translator:
         if isinstance(parsed, GenerationBody) and parsed.stream:
             raise RequestError('"stream" is not supported in a job or a batch', param="stream")
         try:
-            return (yield from _ROUTES[endpoint](model, parsed, Origin(order.seed, order.scope)))
+            origin = Origin(order.seed, order.scope, int(order.created_at))
+            return (yield from _ROUTES[endpoint](model, parsed, origin))
         except TextError as error:
             raise RequestError(str(error), code="invalid_value") from None
 

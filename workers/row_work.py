@@ -202,7 +202,7 @@ def _orders(work: RowWork, passage: Passage) -> list[Order]:
         work.parsed.id or work.row.index,
     )
     return [
-        Order(endpoint, body, seed_of(seed, row, stage, place), job.owner, length)
+        Order(endpoint, body, seed_of(seed, row, stage, place), job.owner, length, job.times.created_at)
         for place, (endpoint, body) in enumerate(passage.asks())
     ]
 
