@@ -19,6 +19,7 @@ from ..rows.results import placed
 from ..rows.spec import JobSpec
 from ..settings import MIB, Settings
 from ..store import plans, sources
+from ..store.attempts import Attempt
 from ..store.database import Database
 from ..store.plans import Claim
 from ..store.sources import Source
@@ -30,13 +31,21 @@ PAGE_ROWS = 5000
 PAGE_BYTES = 4 * MIB
 
 
-def first_pass(settings: Settings, database: Database, claim: Claim) -> Claim | None:
+def first_pass(settings: Settings, database: Database, claim: Claim, attempt: Attempt) -> Claim | None:
     """The claim, once every source knows its length and its start. None if the job was cancelled first."""
     job, spans = claim.job, {}
     if not job.spec.needs_first_pass or claim.source.span is not None:
         return claim
     with database.read() as connection:
         every = sources.of_job(connection, job.number)
+
+    def goes_on(source: Source, known: dict[int, bytes], rows: int) -> bool:
+        with database.write() as connection:
+            status = plans.keep_answers(connection, claim, source, known).status
+            attempt.survived(connection, rows)
+        return status is not Status.CANCELLING
+
+    rows = 0  # since the last page, in whichever files
     with ExitStack() as cleanup:
         column, memo_id = job.spec.id_column, job.spec.memo_file_id
         ids = cleanup.enter_context(closing(IdCheck(column, settings))) if column else None
@@ -44,7 +53,8 @@ def first_pass(settings: Settings, database: Database, claim: Claim) -> Claim | 
         for source in every:
             known: dict[int, bytes] = {}
             count = size = 0
-            for count, (row, spec) in enumerate(_rows(settings, database, job.spec, source), 1):
+            for row, spec in _rows(settings, database, job.spec, source):
+                count, rows = count + 1, rows + 1
                 try:
                     if ids:
                         ids.add(row, spec.column_storage, source.name)
@@ -54,14 +64,17 @@ def first_pass(settings: Settings, database: Database, claim: Claim) -> Claim | 
                     ) from None
                 if memo and (answer := memo.answer_to(parse_row(row, spec, settings), job.seed)):
                     known[row.index], size = answer, size + len(answer)
-                if size >= PAGE_BYTES or not count % PAGE_ROWS:
-                    if plans.keep_answers(database, claim, source, known).status is Status.CANCELLING:
+                if rows >= PAGE_ROWS or size >= PAGE_BYTES:
+                    if not goes_on(source, known, rows):
                         return None
-                    known, size = {}, 0
+                    known, size, rows = {}, 0, 0
             if known:
-                plans.keep_answers(database, claim, source, known)
+                goes_on(source, known, 0)
             spans[source.number] = count
-    return plans.set_spans(database, claim, spans)
+    with database.write() as connection:
+        claim = plans.set_spans(connection, claim, spans)
+        attempt.begin_second_pass(connection)
+    return claim
 
 
 def _rows(

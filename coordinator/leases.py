@@ -1,6 +1,7 @@
-"""Keeps a coordinator's lease while it works."""
+"""Keeps a coordinator's lease while it works, and clears its record when an outage has stopped it."""
 
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
@@ -22,3 +23,20 @@ def renewing(renew: Callable[[float], None], lease_seconds: float) -> Iterator[N
         yield
     finally:
         done.set()
+
+
+def once_available(write: Callable[[], None], lease_seconds: float) -> None:
+    """Write now, or else in the background as soon as the database is back. Nothing is claimed meanwhile."""
+
+    def succeeds() -> bool:
+        with suppress(*UNAVAILABLE):
+            write()
+            return True
+        return False
+
+    def insist() -> None:
+        while not succeeds():
+            time.sleep(lease_seconds / 30)
+
+    if not succeeds():
+        threading.Thread(target=insist, name="excuse", daemon=True).start()

@@ -16,7 +16,7 @@ from ..store import parts
 from ..store.database import UNAVAILABLE, Database
 from ..store.job_records import Job
 from ..store.parts import Step
-from .leases import renewing
+from .leases import once_available, renewing
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ def write_next(settings: Settings, database: Database) -> bool:
     except RequestError as error:
         _fail(database, job, step, error.message)
     except UNAVAILABLE:
+        once_available(partial(parts.excuse, database, step), settings.lease_seconds)
         raise
     except Exception as error:  # trying again would only fail again
         log.error("writing a part failed", extra={"job": job.id, "error": logs.origin(error)})

@@ -4,7 +4,7 @@ import logging
 import sqlite3
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from functools import partial
 
 from sqlalchemy import Connection
@@ -19,6 +19,7 @@ from ..protocol.warnings import Warnings
 from ..rows.results import placed
 from ..settings import MIB, Settings
 from ..store import jobs, plans, retention, shards
+from ..store.attempts import Attempt
 from ..store.database import UNAVAILABLE, Database
 from ..store.job_records import Job
 from ..store.plans import Claim, LeaseLost, Plan
@@ -26,7 +27,7 @@ from ..store.rows import Waiting
 from .columns import check_together
 from .first_pass import first_pass
 from .inputs import Input
-from .leases import renewing
+from .leases import once_available, renewing
 from .passes import Checking, InputRefused, Ordering, input_check
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,8 @@ PAGE_BYTES = 4 * MIB
 WINDOW_ROWS = 50_000
 WINDOW_BYTES = 64 * MIB
 SUSPECT = 2  # attempts. A process plans one such source at a time, so that it takes no other down with it
-EXHAUSTED = 4
+EXHAUSTED = 4  # strikes
+MAX_ATTEMPTS = 32  # rows that one planner survived may yet kill others, which have less memory
 _PASSING = (*UNAVAILABLE, sqlite3.OperationalError, OSError)  # the last two: no room for a temporary file
 _planning_suspect = threading.Lock()
 
@@ -66,34 +68,33 @@ def plan_next(settings: Settings, database: Database, on_shards: OnShards = lamb
 
 
 def _attempt(settings: Settings, database: Database, claim: Claim, on_shards: OnShards) -> Job:
-    job = claim.job
+    job, attempt = claim.job, Attempt(claim.source)
     try:
         with renewing(partial(plans.renew, database, claim), settings.lease_seconds):
-            job = _plan(settings, database, claim, on_shards)
+            job = _plan(settings, database, claim, attempt, on_shards)
         if job.status.ended and (job.terms.dry_run or not job.total) and job.status is not Status.CANCELLED:
             retention.remove_rows(database, job.number)
         log.info("source planned", extra={"job": job.id, "status": job.status, "rows": job.total})
         _announce(job, on_shards)
     except LeaseLost:
         log.info("planning stopped: the job ended, or another coordinator took over", extra={"job": job.id})
+        once_available(partial(attempt.excuse, database, wholly=False), settings.lease_seconds)
     except _PASSING as error:
         log.warning(
             "planning stopped, and will start again", extra={"job": job.id, "error": logs.reason(error)}
         )
-        with suppress(*UNAVAILABLE):
-            plans.excuse(database, claim)
+        once_available(partial(attempt.excuse, database, wholly=True), settings.lease_seconds)
     return job
 
 
-def _plan(settings: Settings, database: Database, claim: Claim, on_shards: OnShards) -> Job:
+def _plan(settings: Settings, database: Database, claim: Claim, attempt: Attempt, on_shards: OnShards) -> Job:
     try:
-        if claim.source.attempts > EXHAUSTED:
-            message = (
-                f"the coordinator died {EXHAUSTED} times while reading the input; is there memory enough?"
-            )
+        if attempt.strikes_before >= EXHAUSTED or claim.source.attempts > MAX_ATTEMPTS:
+            deaths = EXHAUSTED if attempt.strikes_before >= EXHAUSTED else MAX_ATTEMPTS
+            message = f"the coordinator died {deaths} times while reading the input; is there memory enough?"
             raise FileError(message, "coordinator_crashed")
         with ExitStack() as cleanup:
-            plan = _read(settings, database, claim, on_shards, cleanup)
+            plan = _read(settings, database, claim, attempt, on_shards, cleanup)
             with database.write() as connection:
                 job = plans.finish(connection, claim, plan)
                 check_together(connection, job, claim.source)
@@ -103,7 +104,8 @@ def _plan(settings: Settings, database: Database, claim: Claim, on_shards: OnSha
     except FileError as error:
         errors = [LineError(error.code, placed(error.message, None, claim.source.name), error.line)]
     except LocationError as error:
-        if error.passing and claim.source.attempts < EXHAUSTED:  # it is tried again once its lease runs out
+        if error.passing and attempt.strikes_before + 1 < EXHAUSTED:
+            attempt.blame(database)  # it is tried again once its lease runs out
             log.warning("a file was not read; trying again", extra={"job": claim.job.id, "code": error.code})
             return claim.job
         errors = [LineError(error.code, printable(error.message), param="input_url")]
@@ -118,17 +120,22 @@ def _plan(settings: Settings, database: Database, claim: Claim, on_shards: OnSha
 
 
 def _read(
-    settings: Settings, database: Database, claim: Claim, on_shards: OnShards, cleanup: ExitStack
+    settings: Settings,
+    database: Database,
+    claim: Claim,
+    attempt: Attempt,
+    on_shards: OnShards,
+    cleanup: ExitStack,
 ) -> Plan:
-    if (counted := first_pass(settings, database, claim)) is None:
+    if (counted := first_pass(settings, database, claim, attempt)) is None:
         return Plan()
     warnings = Warnings()  # stored only with the finished plan, so one that starts again counts afresh
     source = Input(settings, database, counted, warnings, cleanup)
     claim = source.claim
     if claim.job.terms.dry_run:
         checking = Checking(settings, database, claim, warnings)
-        for _, last in _pages(source.rows(), checking.add):
-            if not last and _stops(claim := _store(settings, database, claim, [], None)):
+        for page, last in _pages(source.rows(), checking.add):
+            if not last and _stops(claim := _store(settings, database, claim, attempt, page, None)):
                 return checking.plan(None)
         return checking.plan(source.span)
 
@@ -147,7 +154,7 @@ def _read(
         )
     )
     for page, last in _pages(source.rows(), ordering.add):
-        claim = _store(settings, database, claim, page, ordering)
+        claim = _store(settings, database, claim, attempt, page, ordering)
         if last:
             break
         if _stops(claim):
@@ -177,15 +184,22 @@ def _pages(rows: Iterable[Waiting], take: Callable[[Waiting], None]) -> Iterator
 
 
 def _store(
-    settings: Settings, database: Database, claim: Claim, page: list[Waiting], ordering: Ordering | None
+    settings: Settings,
+    database: Database,
+    claim: Claim,
+    attempt: Attempt,
+    page: list[Waiting],
+    ordering: Ordering | None,
 ) -> Claim:
+    """A dry run has no ordering, and stores only how far it has got."""
     with database.write() as connection:
-        now = plans.store(connection, claim, page, ordering.survey if ordering else None)
+        now = plans.store(connection, claim, page if ordering else [], ordering.survey if ordering else None)
         if now.source.rows > claim.source.rows:  # only now is a file's length known
             if now.job.total > settings.max_rows:
                 raise too_many_rows("rows", settings)
             if message := lack_of_room(settings, connection, now.job.owner, 0):
                 raise InputRefused([LineError("too_many_queued_rows", message)])
+        attempt.survived(connection, len(page))
         return now
 
 

@@ -63,6 +63,13 @@ def renew(database: Database, step: Step, lease_seconds: float) -> None:
         connection.execute(update(parts).where(*_own(step)).values(lease_expires_at=NOW + lease_seconds))
 
 
+def excuse(database: Database, step: Step) -> None:
+    """The database failed this attempt. Another coordinator may have taken the step since."""
+    same = (parts.c.job == step.job, parts.c.number == step.number, parts.c.attempts > 0)
+    with database.write() as connection:
+        connection.execute(update(parts).where(*same).values(attempts=parts.c.attempts - 1))
+
+
 def put_off(database: Database, step: Step, seconds: float, error: str) -> None:
     later = {"lease_token": None, "lease_expires_at": NOW + seconds, "error": error}
     with database.write() as connection:

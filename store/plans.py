@@ -14,7 +14,7 @@ from ..protocol.states import UNPLANNED, Status
 from ..protocol.warnings import JobWarning, Warnings
 from ..rows.lines import Row
 from ..rows.validation import MAX_LISTED_ERRORS
-from . import jobs, rows, shards, sources, tables
+from . import attempts, jobs, rows, shards, sources, tables
 from .columns import NOW
 from .database import Database
 from .job_records import Job, Tally
@@ -80,17 +80,14 @@ def claim(database: Database, lease_seconds: float, most_attempts: int = 2**30) 
     with database.write() as connection:
         if (number := connection.scalar(best)) is None:
             return None
-        source = _change(connection, number, attempts=_sources.c.attempts + 1, **lease)
+        source = _change(connection, number, **attempts.CLAIMED, **lease)
         return Claim(jobs.by_number(connection, [source.job])[source.job], source)
 
 
 def renew(database: Database, claim: Claim, lease_seconds: float) -> None:
-    _change_own(database, claim, lease_expires_at=NOW + lease_seconds)
-
-
-def excuse(database: Database, claim: Claim) -> None:
-    """The attempt failed for a cause that is not the source's."""
-    _change_own(database, claim, attempts=claim.source.attempts - 1)
+    own = (_sources.c.number == claim.source.number, _sources.c.lease_token == claim.source.lease_token)
+    with database.write() as connection:
+        connection.execute(update(_sources).where(*own).values(lease_expires_at=NOW + lease_seconds))
 
 
 def describe(database: Database, claim: Claim, **found: Any) -> Claim:
@@ -100,22 +97,22 @@ def describe(database: Database, claim: Claim, **found: Any) -> Claim:
         return Claim(now.job, _change(connection, claim.source.number, **found))
 
 
-def keep_answers(database: Database, claim: Claim, source: Source, by_position: Mapping[int, bytes]) -> Job:
+def keep_answers(
+    connection: Connection, claim: Claim, source: Source, by_position: Mapping[int, bytes]
+) -> Job:
     """Leave a memo's lines for the workers, as the records that these rows start with."""
-    with database.write() as connection:
-        if by_position:
-            rows.put_records(connection, source.number, 0, by_position, skip_taken=True)
-        return _fence(connection, claim).job
+    if by_position:
+        rows.put_records(connection, source.number, 0, by_position, skip_taken=True)
+    return _fence(connection, claim).job
 
 
-def set_spans(database: Database, claim: Claim, spans: Mapping[int, int]) -> Claim:
+def set_spans(connection: Connection, claim: Claim, spans: Mapping[int, int]) -> Claim:
     """End the first pass, which frees the other sources. `spans` has all, by number and in order."""
-    with database.write() as connection:
-        _fence(connection, claim)
-        for (number, span), start in zip(spans.items(), accumulate(spans.values(), initial=0), strict=False):
-            freed = {} if number == claim.source.number else {"lease_expires_at": 0}
-            _change(connection, number, span=span, start=start, **freed)
-        return _fence(connection, claim)
+    _fence(connection, claim)
+    for (number, span), start in zip(spans.items(), accumulate(spans.values(), initial=0), strict=False):
+        freed = {} if number == claim.source.number else {"lease_expires_at": 0}
+        _change(connection, number, span=span, start=start, **freed)
+    return _fence(connection, claim)
 
 
 def store(connection: Connection, claim: Claim, page: Sequence[Waiting], survey: Survey | None) -> Claim:
@@ -126,7 +123,7 @@ def store(connection: Connection, claim: Claim, page: Sequence[Waiting], survey:
     now = _fence(connection, claim)
     if not new:
         return now
-    progress = {"rows": now.source.rows + len(new), "stored_until": new[-1].row.index + 1, "attempts": 1}
+    progress = {"rows": now.source.rows + len(new), "stored_until": new[-1].row.index + 1}
     source = _change(connection, now.source.number, survey=survey and survey.dump(), **progress)
     return Claim(jobs.change(connection, now.job, total=now.job.total + len(new)), source)
 
@@ -226,12 +223,6 @@ def _number_following(connection: Connection, source: Source) -> None:
 def _change(connection: Connection, number: int, **values: Any) -> Source:
     changed = update(_sources).where(_sources.c.number == number).values(values)
     return Source.of(connection.execute(changed.returning(*sources.COLUMNS)).one())
-
-
-def _change_own(database: Database, claim: Claim, **values: Any) -> None:
-    own = (_sources.c.number == claim.source.number, _sources.c.lease_token == claim.source.lease_token)
-    with database.write() as connection:
-        connection.execute(update(_sources).where(*own).values(values))
 
 
 def _fence(connection: Connection, claim: Claim) -> Claim:

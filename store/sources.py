@@ -50,6 +50,8 @@ class Source:
     queued_until: int
     pending: bool
     attempts: int
+    reached: int
+    strikes: int
     lease_token: str | None
 
     @property

@@ -154,7 +154,10 @@ sources = Table(
     _counter("stored_until"),  # the rows before this position are stored
     _counter("queued_until"),  # and those before this one are in shards
     _required("pending", Boolean),  # it waits for a planner, or has one
-    _counter("attempts"),  # claims since the last that got anywhere
+    _counter("attempts"),  # claims since the last that got further
+    # The most rows that a planner has read in this pass, and how many of the attempts came to those beyond.
+    _required("reached", BigInteger, server_default="0"),
+    _required("strikes", BigInteger, server_default="0"),
     Column("lease_token", Escaped),
     _required("lease_expires_at", Double, default=0),
     Column("column_types", Escaped),  # a Parquet or Arrow file's schema

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from batchyard.coordinator import first_pass
 from batchyard.store import models, plans, tables
+from batchyard.store.attempts import Attempt
 from sqlalchemy import func, select
 from support.local_api import jsonl, local_api, refusal
 from support.stand_in import StandIn, tokenizer_files
@@ -90,7 +91,7 @@ def test_no_other_file_is_planned_before_the_first_pass_ends(api):
     api.submit(input_file_ids=upload_all(api, rows_of("a"), rows_of("b")), **SEEDED)
     claim = plans.claim(api.database, 60)
     assert plans.claim(api.database, 60) is None
-    first_pass.first_pass(api.settings, api.database, claim)
+    first_pass.first_pass(api.settings, api.database, claim, Attempt(claim.source))
     assert plans.claim(api.database, 60).source.start == 1
 
 

@@ -202,7 +202,7 @@ def test_a_retry_goes_on_from_the_results_of_a_job_whose_planners_kept_dying(yar
     with monkeypatch.context() as patch:
         on_page(patch, 3, work_then_die)
         planning.plan_next(yard.settings, yard.database)
-    yard.change(tables.sources, attempts=planning.EXHAUSTED)
+    yard.change(tables.sources, strikes=planning.EXHAUSTED)
     yard.expire_leases()
     job = yard.run(job)
     assert (job.status, job.completed) == ("failed", 4)
