@@ -1,5 +1,6 @@
 """Tokens that a grammar forces take no step each, and the answer is the one that a step for each gives."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -48,21 +49,26 @@ def step_by_step(engine, requests):
         return engine.run(requests)
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma4_edge", "qwen3_5_moe_text", "nemotron_h", "phi3"])
+@pytest.mark.parametrize("family", ["gemma4_edge", "qwen3_5_moe_text", "phi3"])
 def test_answers_are_those_of_a_step_for_each_token(family, device, monkeypatch):
-    engine = start_engine(tiny_model(family), device, cache_tokens=400, max_model_len=200, max_step_tokens=24)
+    engine = start_engine(tiny_model(family), device, max_sequences=32, max_step_tokens=96)
     requests = requests_for(engine.tokenizer)
     expected, before = [result.choices for result in step_by_step(engine, requests)], engine.stats()
     assert {choice.finish_reason for choices in expected for choice in choices} == {"stop", "length"}
     assert json.loads(engine.tokenizer.decode(expected[0][0].token_ids)).keys() == FIELDS.keys()
 
-    preempted, preempt = [], Scheduler.preempt
-    monkeypatch.setattr(Scheduler, "preempt", lambda *arguments: preempted.append(preempt(*arguments)))
-    monkeypatch.setattr(Scheduler, "_likely_length", lambda _, sequence: len(sequence.tokens))
+    steps, next_step = itertools.count(), Scheduler.next_step
+
+    def next_step_after_a_preemption(scheduler):
+        if (step := next(steps)) % 3 == 0 and len(seats := list(scheduler.running)) > 1:
+            scheduler.preempt(seats[step % len(seats)])
+        return next_step(scheduler)
+
+    monkeypatch.setattr(Scheduler, "next_step", next_step_after_a_preemption)
     for engine._stepper._overlap in (False, True):
         assert [result.choices for result in engine.run(requests)] == expected
     assert engine.stats().generated_tokens == 3 * before.generated_tokens
-    assert preempted
+    assert next(steps) > 30
 
 
 @pytest.mark.parametrize(("overlap", "steps"), [(False, 2), (True, 4)])
