@@ -165,7 +165,9 @@ def run(sampler: Scripted, rows: list[Row], settings: dict[str, Any], logits: to
         return hidden
 
     runner = SimpleNamespace(run=compute, remember=lambda _: None)
-    stepper = PagedStepper(scheduler, runner, lambda states: logits[: len(states)], sampler, overlap=False)
+    stepper = PagedStepper(
+        scheduler, runner, lambda states: logits[: len(states)], None, sampler, overlap=False
+    )
     sampler.answers = {}
     for seed, row in enumerate(rows):
         answer = row.record if "grammar" in settings else row.prose
