@@ -27,7 +27,7 @@ test-install: .venv/installed-dev
 	$(BIN)/pytest -m install tests/distribution
 
 test-gpu: .venv/installed-dev
-	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/gpu.py --minutes 60
 
 # mypy and import-linter want the package's folder to bear its name, which a clone's need not.
 lint: .venv/installed-dev

@@ -7,6 +7,13 @@ import torch
 import triton
 from shapes import SHAPES
 
+_CHAT = {"temperature": 0.7, "top_k": 20, "top_p": 0.8}  # as Qwen's models ask by default
+SAMPLINGS: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "chat": _CHAT,
+    "penalties": _CHAT | {"repetition_penalty": 1.05, "presence_penalty": 1.5, "frequency_penalty": 0.1},
+}
+
 
 class Workload(NamedTuple):
     shape: str
@@ -15,8 +22,12 @@ class Workload(NamedTuple):
     new_tokens: int = 0
     prefixes: int = 0
     prefix_tokens: int = 0
-    sampled: bool = False  # as chat models ask by default: a temperature, top-k, top-p and a penalty
+    sampling: str = "greedy"
     dtype: str = "bfloat16"
+    reproducible: bool = False
+    shares_attention: bool = True
+    repeats: int = 1
+    against: str | None = None  # the workload that it varies
 
     def prompts(self, seed: int) -> list[list[int]]:
         rng = random.Random(seed)
@@ -31,18 +42,31 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "0.6B": Workload("Qwen3-0.6B", 1024, 128, 256),
-    "0.6B-sampled": Workload("Qwen3-0.6B", 1024, 128, 256, sampled=True),
+    "0.6B": Workload("Qwen3-0.6B", 1024, 128, 256, repeats=3),
+    "0.6B-prompts": Workload("Qwen3-0.6B", 256, 1536, 256),  # a penalty reads the whole prompt
     "8B": Workload("Qwen3-8B", 256, 1024, 1024),
-    "8B-short": Workload("Qwen3-8B", 128, 128, 128),
+    "8B-short": Workload("Qwen3-8B", 128, 128, 128, repeats=3),
+    "8B-long": Workload("Qwen3-8B", 6, 30000, 256),
     "8B-prefix": Workload("Qwen3-8B", 256, 32, 256, prefixes=4, prefix_tokens=4096),
     "experts": Workload("Qwen3-30B-A3B", 256, 256, 128),
     "hybrid": Workload("Qwen3.5-35B-A3B", 256, 256, 128),
     "gemma4": Workload("gemma-4-26B-A4B", 128, 1280, 128),  # longer than its window
     "gpt-oss": Workload("gpt-oss-20b", 256, 256, 128),
     "nemotron": Workload("Nemotron-3-Nano", 256, 256, 128),
-    "BERT": Workload("BERT-base", 20000, 256),
+    "BERT": Workload("BERT-base", 20000, 256, repeats=3),
     "BERT-float32": Workload("BERT-base", 4000, 256, dtype="float32"),
+}
+_VARIANTS: dict[str, tuple[str, dict[str, Any]]] = {
+    "0.6B-sampled": ("0.6B", {"sampling": "chat"}),
+    "0.6B-penalties": ("0.6B-prompts", {"sampling": "penalties"}),
+    "8B-sampled": ("8B-short", {"sampling": "penalties"}),
+    "8B-unshared": ("8B-prefix", {"shares_attention": False}),
+    **{
+        f"{name}-reproducible": (name, {"reproducible": True}) for name in ("8B", "8B-long", "hybrid", "BERT")
+    },
+}
+WORKLOADS |= {
+    name: WORKLOADS[plain]._replace(against=plain, **how) for name, (plain, how) in _VARIANTS.items()
 }
 
 

@@ -27,9 +27,9 @@ def choose_kernels(
     device: torch.device, dtype: torch.dtype, reproducible: bool = False, quantize: Quantization | None = None
 ) -> Kernels:
     if device.type == "cuda":
-        from . import gpu
+        from .gpu import TritonKernels, time_on_device
 
-        return cast(Kernels, gpu)
+        return cast(Kernels, TritonKernels(reproducible, time_on_device))
     if device.type == "cpu":
         from . import cpu
 

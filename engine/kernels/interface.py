@@ -97,6 +97,7 @@ class Tiling:
     parallel_tiles: int  # tiles that it takes to fill the device
     shared_tokens: int  # a common prefix this long is attended to once for all its rows; 0 never
     key_block: int = 1  # and what is shared is a multiple of this many keys
+    split_keys: int = 0  # if not 0, keys are split at every multiple of this, whatever else the step holds
 
 
 class StepTokens(NamedTuple):

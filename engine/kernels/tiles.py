@@ -72,10 +72,14 @@ def decode_tiles(
         shared_length[sharers], parts[sharers] = prefix_length[prefix[owner]], np.bincount(tile)[owner]
 
     own_start = np.maximum(shared_length, length - window) if window else shared_length
+    if tiling.split_keys:  # a row goes on within the last shared part, and the kernel applies the window
+        piece_start = _piece_of(own_start, tiling) * tiling.split_keys
+        parts -= piece_start < shared_length
+        own_start = np.maximum(shared_length, piece_start)
     row, part, low, high = _split_keys(own_start, length, MAX_PARTS - _MAX_SHARED_PARTS, tiling)
     part += parts[row]
     parts += np.bincount(row, minlength=len(parts)).astype(np.int32)
-    parts[parts == 1] = 0
+    parts[(parts == 1) & (shared_length == 0)] = 0
     narrow = np.stack(
         [token[row], np.ones_like(row), base[row], low, high, np.where(parts[row], part, -1)], axis=1
     )
@@ -85,11 +89,22 @@ def decode_tiles(
 def _split_keys(
     start: Integers, end: Integers, most: int, tiling: Tiling
 ) -> tuple[Integers, Integers, Integers, Integers]:
-    """Split the long ranges evenly, as far as it takes to keep the whole device busy."""
+    """At the tiling's fixed places, or else evenly and as far as it takes to keep the whole device busy."""
+    if size := tiling.split_keys:
+        last = _piece_of(end - 1, tiling)
+        owner, number, piece, _ = _cut(_piece_of(start, tiling), last + 1, np.ones_like(last))
+        high = np.where(piece == last[owner], end[owner], (piece + 1) * size)
+        return owner, number, np.maximum(start[owner], piece * size), high
     sizes = end - start
     fair_share = max(_KEY_BLOCK, int(sizes.sum()) // tiling.parallel_tiles)
     pieces = np.clip(np.rint(sizes / fair_share), 1, most)
     return _cut(start, end, (np.ceil(sizes / pieces / _KEY_BLOCK) * _KEY_BLOCK).astype(np.int32))
+
+
+def _piece_of(key: Integers, tiling: Tiling) -> Integers:
+    """The last piece has no end."""
+    piece: Integers = np.minimum(key // tiling.split_keys, MAX_PARTS - 1)
+    return piece
 
 
 def _cut(start: Integers, end: Integers, size: Integers) -> tuple[Integers, Integers, Integers, Integers]:

@@ -37,9 +37,12 @@ def step_faults():
 
 
 def faults_of(report):
+    joins = (
+        "WIDE=True EXACT=True" in report["kind"]
+    )  # it may spill between pieces, but not while it reads keys
     found = {
         "shared memory": report["shared"] > SHARED_BYTES,
-        "spills": report["spilled"] > SPILLED_BYTES,
+        "spills": report["spills_in_loops"] if joins else report["spilled"] > SPILLED_BYTES,
         "no tensor cores": report["products"] and not report["tensor_cores"],
         "a plain product": report["plain_products"],
     }
@@ -53,14 +56,31 @@ def test_every_kernel_compiles_soundly_at_published_sizes(reports, architecture)
     }
     sources = "".join(path.read_text() for path in (ROOT / "engine/kernels/gpu").glob("*.py"))
     assert {kind.split()[0] for kind in built} == set(re.findall(r"def (\w+_kernel)\(", sources))
-    for variant in ("SIZE=128", "SIZE=256", "SIZE=512", "1 sinks", "2 sinks", "1 bias", "relu", "strengths"):
-        assert any(variant in kind for kind in built), variant
+    attentions = (
+        "SIZE=128",
+        "SIZE=256",
+        "SIZE=512",
+        "WIDE=True.*sinks",
+        "WIDE=False.*sinks",
+        "bias",
+        "EXACT=True",
+    )
+    for variant in (*attentions, "relu", "strengths", "linear_kernel THEN=gate"):
+        assert any(re.search(variant, kind) for kind in built), variant
     assert {kind: faults_of(report) for kind, report in built.items() if faults_of(report)} == {}
 
 
 def test_decoding_loads_the_next_keys_while_it_uses_the_last(reports):
-    decoding = [r for r in reports["published"] if re.search(r"SIZE=(64|128|256) COUNT_AT=2", r["kind"])]
-    assert {report["buffers"] for report in decoding} == {2}
+    kinds = r"SIZE=(64|128|256) WIDE=False EXACT=False"
+    assert {report["buffers"] for report in reports["published"] if re.search(kinds, report["kind"])} == {2}
+
+
+def test_a_prompt_can_do_so_too(reports):
+    hopper = [
+        r for r in reports["published"] if "SIZE=128 WIDE=True" in r["kind"] and r["architecture"] == 90
+    ]
+    assert {report["buffers"] for report in [*hopper, reports["second choice"]]} == {2}
+    assert not faults_of(reports["second choice"])
 
 
 def test_misshapen_launches_are_caught(reports):
@@ -68,6 +88,7 @@ def test_misshapen_launches_are_caught(reports):
         ["shared memory", "spills"],
         ["no tensor cores", "a plain product"],
     ]
+    assert reports["misshapen"][0]["spills_in_loops"]
 
 
 def test_every_listed_family_is_tried():

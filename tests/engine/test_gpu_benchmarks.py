@@ -1,12 +1,16 @@
 """As much of the GPU benchmarks as a CPU can run, so that they do not rot between GPUs."""
 
 import copy
+import itertools
+import time
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 import torch
+from batchyard.engine.kernels import twins
 from batchyard.engine.networks import language_head
+from batchyard.engine.networks.steps import PackedStep
 from support.families import DECODERS, ENCODERS
 
 SMALL = {"gemma4_text": DECODERS["gemma4_experts"]}
@@ -31,13 +35,13 @@ def shrink(benchmark, monkeypatch, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["0.6B-sampled", "experts", "hybrid", "gemma4", "gpt-oss", "nemotron", "BERT-float32"]
+    "name", ["0.6B-penalties", "experts", "hybrid", "gemma4", "gpt-oss", "nemotron", "BERT-float32"]
 )
 def test_each_familys_workload_runs_and_is_reported(benchmark, monkeypatch, name):
     ceilings = benchmark.Ceilings(8e14, 3e12)
     assert 0.01 < ceilings.roofline_seconds(benchmark.WORKLOADS[name]) < 5
     work = shrink(benchmark, monkeypatch, name)
-    timing = benchmark.time_engine([name], device="cpu")[name]
+    timing = dict(benchmark.time_engine([name], device="cpu"))[name]
     assert [len(output) for output in timing.outputs] == [work.new_tokens or 64] * 3
     assert "roofline" in benchmark.summary(name, timing, ceilings)
 
@@ -51,7 +55,53 @@ def test_an_engine_that_disagrees_with_transformers_is_not_timed(benchmark, monk
         lambda self, inputs_embeds, **_: forward(self, inputs_embeds=-inputs_embeds),
     )
     with pytest.raises(AssertionError, match="differ from transformers"):
-        benchmark.time_engine(["experts"], device="cpu")
+        next(benchmark.time_engine(["experts"], device="cpu"))
+
+
+@pytest.mark.parametrize("name", ["8B-reproducible", "BERT-reproducible"])
+def test_a_reproducible_engine_is_timed_only_if_it_is(benchmark, monkeypatch, name):
+    shrink(benchmark, monkeypatch, name)
+    ((_, timing),) = benchmark.time_engine([name], device="cpu")
+    assert "2.00 times as long as" in benchmark.comparison(
+        name, timing, timing._replace(seconds=2 * timing.seconds)
+    )
+    attend = PackedStep.attend
+    monkeypatch.setattr(PackedStep, "attend", lambda *given: (out := attend(*given)) + 1e-6 * len(out))
+    with pytest.raises(AssertionError, match="other bits in a crowd"):
+        next(benchmark.time_engine([name], device="cpu"))
+
+
+def test_the_plan_holds_each_workload_once_and_after_the_one_that_it_varies(benchmark):
+    parts, works = [part.names for part in benchmark.PLAN if part.kind == "engine"], benchmark.WORKLOADS
+    order = list(itertools.chain(*parts))
+    assert sorted(order) == sorted(works)
+    assert all(order.index(work.against or name) <= order.index(name) for name, work in works.items())
+    for names in parts:
+        assert (
+            len({(w.shape, w.dtype, w.reproducible, w.shares_attention) for w in map(works.get, names)}) == 1
+        )
+
+
+def test_the_plan_goes_on_past_a_failure_and_names_what_has_no_time(benchmark):
+    spent, plan = [], [benchmark.Part("engine", [str(seconds)], seconds) for seconds in (50, 20, 90, 40, 10)]
+
+    def run(part):
+        spent.append(part.seconds)
+        if sum(spent) > 100:
+            raise TimeoutError
+        assert part.seconds != 20
+
+    assert benchmark.follow(plan, 100, run, lambda: sum(spent)) == ([plan[1]], plan[2:])
+    assert spent == [50, 20, 40]
+
+
+def test_a_process_gives_its_results_as_they_come_and_is_ended_on_time(benchmark):
+    results = benchmark.apart(time.monotonic() + 200, map, int, ["1", "2", "three"])
+    assert [next(results), next(results)] == [1, 2]
+    with pytest.raises(RuntimeError, match="its process failed"):
+        next(results)
+    with pytest.raises(TimeoutError):
+        next(benchmark.apart(time.monotonic(), map, time.sleep, [200]))
 
 
 def test_the_roofline_of_qwen3_8b_is_the_one_worked_out_by_hand(benchmark):
@@ -62,10 +112,10 @@ def test_the_roofline_of_qwen3_8b_is_the_one_worked_out_by_hand(benchmark):
 
 
 @pytest.mark.parametrize("new_tokens", [1, 40, None])
-def test_the_attention_benchmark_packs_what_the_kernel_takes(benchmark, monkeypatch, new_tokens):
-    script, batches = import_module("attention"), []
-    monkeypatch.setitem(script.CASES, "small", (4, 4, 16, 1, 40, new_tokens))
-    monkeypatch.setattr(script.attention, "attend", lambda *given: batches.append(given[3]))
-    script.run("small", None, device="cpu")
-    tiles = torch.cat([batches[0].wide_tiles, batches[0].narrow_tiles])
-    assert tiles[:, 1].sum() == (new_tokens or 40)
+def test_the_attention_benchmark_times_attention(benchmark, monkeypatch, triton_target, new_tokens):
+    script = import_module("attention")
+    monkeypatch.setitem(script.CASES, "small", (4, 4, 16, 2, 40, new_tokens))
+    run = script.prepare(
+        "small", script.Tuner(False), script.Blocks(16, 32, 4, 2), device=triton_target.device.type
+    )
+    torch.testing.assert_close(run(), twins.attend(*run.args[:5]), atol=0.02, rtol=0)

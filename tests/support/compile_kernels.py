@@ -2,7 +2,8 @@
 
     PYTHONPATH=tests:benchmarks python -m support.compile_kernels 80 90 [--all]
 
-Without --all, one launch stands for those that differ from it only in sizes which change little.
+Without --all, one launch stands for those that differ from it only in sizes which change little, and
+only one model's are reproducible.
 """
 
 import json
@@ -13,22 +14,28 @@ import tempfile
 
 import torch
 import triton
-from batchyard.engine.kernels import gpu
+from batchyard.engine.kernels.gpu import TritonKernels
+from batchyard.engine.kernels.gpu.attention_plans import candidates
 from batchyard.engine.kernels.interface import Choosing
 from shapes import SHAPES
 from support.dry_run import Driver, DryRun, Launch, recorded_launches
 
-_TELLING = {"attention_kernel": ("SIZE", "COUNT_AT"), "experts_kernel": ("THEN", "ROWS")}
+_TELLING = {
+    "attention_kernel": ("SIZE", "WIDE", "EXACT"),
+    "experts_kernel": ("THEN", "ROWS"),
+    "linear_kernel": ("THEN",),
+}
 _OPTIONS = ("sinks", "bias", "strengths")
 
 
-def published_launches(names=SHAPES, dtype="bfloat16"):
+def published_launches(names=SHAPES, dtype="bfloat16", reproducible=False):
+    kernels = TritonKernels(reproducible)
     with recorded_launches() as launches, torch.inference_mode():
         for name in names:
-            DryRun(SHAPES[name].build("meta", dtype, repeats=1), dtype).warm_up()
+            DryRun(SHAPES[name].build("meta", dtype, repeats=1), kernels, dtype).warm_up()
         with torch.device("meta"):
             choosing = Choosing(torch.empty(4, 4), torch.empty(4, dtype=torch.int64))
-            gpu.choose(torch.empty(4, 151936, dtype=getattr(torch, dtype)), choosing)
+            kernels.choose(torch.empty(4, 151936, dtype=getattr(torch, dtype)), choosing)
     return list(launches.values())
 
 
@@ -47,6 +54,9 @@ def report(launch, architecture):
         usage = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
         )
+        code = subprocess.run(
+            [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name], capture_output=True, text=True, check=True
+        )
     layouts = compiled.asm["ttgir"]
     return {
         "kind": kind_of(launch),
@@ -54,12 +64,30 @@ def report(launch, architecture):
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),  # bytes for each thread
+        "spills_in_loops": sum(len(re.findall(r"\b(LDL|STL)", loop)) for loop in product_loops(code.stdout)),
         "buffers": min(map(int, re.findall(r"local_alloc : \(\) -> \S+<(\d+)x\w+bf16", layouts)), default=0),
         "products": "tt.dot" in compiled.asm["ttir"],
         # A product that misses the tensor cores keeps a blocked layout.
         "plain_products": bool(re.search(r"tt\.dot .*-> tensor<\S+ #blocked", layouts)),
         "tensor_cores": bool(re.search(r"\b(wgmma\.mma_async|mma\.sync)", compiled.asm["ptx"])),
     }
+
+
+def product_loops(code):
+    """The machine code of the innermost loops that use tensor cores."""
+    labels = {match[1]: match.start() for match in re.finditer(r"^(\.L_\w+):", code, re.MULTILINE)}
+    jumps = [(labels[match[1]], match.end()) for match in re.finditer(r"BRA.*`\((\.L_\w+)\)", code)]
+    loops = [(start, end) for start, end in jumps if "MMA" in code[start:end]]
+    return [code[a:b] for a, b in loops if not any(a <= start and end < b for start, end in loops)]
+
+
+def second_choice(launches):
+    """What a timer may put in place of the default for prompts, which has one buffer before Hopper."""
+    kernel, given = next(
+        x for x in launches if kind_of(x) == "attention_kernel SIZE=128 WIDE=True EXACT=False"
+    )
+    rows, keys, warps, stages = candidates(True, given["GROUP"], 128, torch.bfloat16, False)[1]
+    return Launch(kernel, given | {"ROWS": rows, "KEYS": keys, "num_warps": warps, "num_stages": stages})
 
 
 def misshapen(launches):
@@ -74,12 +102,10 @@ def misshapen(launches):
 
 if __name__ == "__main__":
     launches = published_launches()
+    launches += published_launches(SHAPES if "--all" in sys.argv else ["Qwen3-8B"], reproducible=True)
     if "--all" not in sys.argv:
         launches = list({kind_of(launch): launch for launch in launches}.values())
     architectures = [int(word) for word in sys.argv[1:] if word.isdecimal()]
     published = [report(launch, number) for number in architectures for launch in launches]
-    print(
-        json.dumps(
-            {"published": published, "misshapen": [report(launch, 80) for launch in misshapen(launches)]}
-        )
-    )
+    second, wrong = report(second_choice(launches), 80), [report(x, 80) for x in misshapen(launches)]
+    print(json.dumps({"published": published, "second choice": second, "misshapen": wrong}))

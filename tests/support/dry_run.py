@@ -20,7 +20,8 @@ from batchyard.engine.backends.packed_model import PackedModel
 from batchyard.engine.backends.runner import Runner
 from batchyard.engine.cache.cache import Cache
 from batchyard.engine.cache.memory import Limits
-from batchyard.engine.kernels import gpu
+from batchyard.engine.kernels.gpu import TritonKernels
+from batchyard.engine.kernels.gpu.layers import gate
 from batchyard.engine.kernels.interface import Gate
 from batchyard.engine.kernels.transfers import Download
 from batchyard.engine.loading.loader import Loaded
@@ -141,16 +142,16 @@ def watched(function):
 class DryRun:
     """A model on the meta device. What a graph would capture is watched, and so is the language head."""
 
-    def __init__(self, model, dtype="bfloat16"):
+    def __init__(self, model, kernels, dtype="bfloat16"):
         config, self._causal = model.config, is_causal(model.config)
         vocabulary = config.get_text_config().vocab_size
         length = min(getattr(config.get_text_config(), "max_position_embeddings", MAX_LENGTH), 8192)
         self._info = ModelInfo("generation", "", dtype, "packed", length, vocabulary)
         with Loading():
-            self._model = PackedModel.build(Loaded(model, self._info), family_of(config), gpu)
+            self._model = PackedModel.build(Loaded(model, self._info), family_of(config), kernels)
         self._model = replace(self._model, network=watched(self._model.network))
         if self._causal:
-            self._head = watched(language_head(model, gpu))
+            self._head = watched(language_head(model, kernels))
             self._runner = Runner(
                 self._model, self._model.layout.allocate(1024, 16, self._model.device), LIMITS.sequences
             )
@@ -176,10 +177,10 @@ class DryRun:
             self._head(trial.run_paged(self._runner, scheduler, rows).hidden)
 
 
-def faults_of(model):
+def faults_of(model, reproducible=False):
     with recorded_launches() as launches, torch.inference_mode():
         try:
-            dry = DryRun(model)
+            dry = DryRun(model, TritonKernels(reproducible))
             dry.warm_up()
             warm = set(launches)
             dry.run([[7] * 33])  # Triton specialises on 1 and on multiples of 16
@@ -195,6 +196,7 @@ def faults_of_sampling():
     """Of a draw with every kind of setting. Reading a meta tensor fails, outside the kernels too."""
     tokenizer = AutoTokenizer.from_pretrained(tiny_model())
     info = ModelInfo("generation", "", "bfloat16", "packed", MAX_LENGTH, len(tokenizer))
+    gpu = TritonKernels()
     kernels = SimpleNamespace(adjust=watched(gpu.adjust), choose=watched(gpu.choose))
     sampler = Sampler(kernels, tokenizer, info, Rules(not_first=(5,)))
     settings = [
@@ -236,8 +238,8 @@ MISTAKES = {
     "download": lambda x: x.cpu(),
     "upload": lambda x: torch.arange(3).to(x.device),
     "literal": lambda x: torch.tensor([1.0], device=x.device),
-    "constant": lambda x: gpu.gate(x.new_empty(1, 2 * len(x)), Gate("silu")),
-    "alignment": lambda x: gpu.gate(x.flatten()[int(len(x) == 32) :][:32].view(1, 32), Gate("silu")),
+    "constant": lambda x: gate(x.new_empty(1, 2 * len(x)), Gate("silu")),
+    "alignment": lambda x: gate(x.flatten()[int(len(x) == 32) :][:32].view(1, 32), Gate("silu")),
 }
 
 if __name__ == "__main__":

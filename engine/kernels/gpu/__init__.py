@@ -1,22 +1,45 @@
 """The Triton kernels. None of them waits for the host, so all can be captured in a CUDA graph."""
 
+import functools
+
+import torch
 from torch import Tensor
 
 from .. import twins
-from ..interface import After, Product
-from ..twins import adjust
-from .attention import attend, tiling
-from .experts import experts
-from .layers import gate, normalize, normalize_gated, rotate, store
-from .recurrent import convolve, recur
-from .sampling import choose
+from ..interface import After, Attention, Choosing, Product, StepTokens
+from . import attention, attention_plans, experts, layers, linear, recurrent, sampling
+from .tuning import Timer, Tuner, time_on_device
+
+__all__ = ["TritonKernels", "time_on_device"]
 
 
-def linear(weight: Tensor, bias: Tensor | None, after: After = None) -> Product:
-    return twins.followed(twins.linear(weight, bias), after, gate)  # cuBLAS
+class TritonKernels:
+    """Given a timer, each kernel's blocks are chosen when it first meets a layer, during start-up."""
 
+    def __init__(self, reproducible: bool = False, timer: Timer | None = None) -> None:
+        self._reproducible = reproducible
+        self._tuner = Tuner(reproducible, timer)
+        self._plans: dict[tuple[object, ...], attention.Plan] = {}
+        self.normalize, self.normalize_gated = layers.normalize, layers.normalize_gated
+        self.rotate, self.gate, self.store = layers.rotate, layers.gate, layers.store
+        self.adjust = twins.adjust
+        self.tiling = functools.partial(attention_plans.tiling, reproducible=reproducible)
+        self.experts = functools.partial(experts.experts, tuner=self._tuner)
+        self.convolve = functools.partial(recurrent.convolve, reproducible=reproducible)
+        self.recur = functools.partial(recurrent.recur, reproducible=reproducible)
 
-__all__ = [
-    "adjust", "attend", "choose", "convolve", "experts", "gate", "linear", "normalize", "normalize_gated",
-    "recur", "rotate", "store", "tiling",
-]  # fmt: skip
+    def linear(self, weight: Tensor, bias: Tensor | None, after: After = None) -> Product:
+        if self._reproducible:
+            return linear.linear(weight, bias, after, self._tuner)
+        return twins.followed(twins.linear(weight, bias), after, layers.gate)  # cuBLAS
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, batch: StepTokens, how: Attention
+    ) -> Tensor:
+        if (layer := attention_plans.layer_of(queries, keys, how)) not in self._plans:
+            self._plans[layer] = attention_plans.choose_plan(queries, keys, how, self._tuner)
+        return attention.attend(queries, keys, values, batch, how, self._plans[layer])
+
+    def choose(self, logits: Tensor, choosing: Choosing) -> Tensor:
+        """One row's penalty turns all logits to float32, and the order of top_p's sums follows the type."""
+        return sampling.choose(logits.to(torch.float32) if self._reproducible else logits, choosing)

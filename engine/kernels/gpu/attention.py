@@ -1,6 +1,12 @@
-"""Variable-length attention over tiles. One kernel serves prefill, decode, split KV and shared prefixes."""
+"""Variable-length attention over tiles. One kernel serves prefill, decode, split KV and shared prefixes.
 
-import functools
+To be reproducible, a token's arithmetic must not depend on which of those it is in:
+- Keys come in blocks at fixed positions, and a block that a token does not see leaves its state as it was.
+- Keys are split at fixed positions too. A prompt's tile joins its pieces as `merge_kernel` joins a row's.
+- Where a shared prefix ends within a piece, the row's own tile goes on from the state that the prefix left.
+- Only products and maxima run across keys, since the order of `tl.sum` depends on the block's shape.
+"""
+
 import math
 from typing import NamedTuple
 
@@ -9,9 +15,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import MAX_PARTS, Attention, StepTokens, Tiling
+from ..interface import MAX_PARTS, Attention, StepTokens
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+NO_PEAK = tl.constexpr(-1e30)  # finite, so that a row that sees no key makes no NaN
 
 
 class Blocks(NamedTuple):
@@ -21,65 +28,52 @@ class Blocks(NamedTuple):
     stages: int
 
 
-def choose_blocks(wide: bool, group: int, head_size: int, dtype: torch.dtype) -> Blocks:
-    """All fit the 99 KB of shared memory of smaller cards. `benchmarks/attention.py` times other shapes."""
-    least_rows = max(16, triton.next_power_of_2(group))
-    if head_size > 256:
-        return Blocks(max(least_rows, 32 if wide and dtype != torch.float32 else 16), 16, 8, 1)
-    if dtype == torch.float32 or _before_ampere():  # Triton uses no tensor cores for either
-        return Blocks(max(least_rows, 32 if wide else 16), 32 if head_size <= 128 else 16, 4, 1)
-    if not wide:  # reading the page table takes stages too, so five give two buffers of keys and values
-        return Blocks(least_rows, 64 if head_size <= 64 else 32, 4, 5)
-    if (
-        group > 1 and head_size <= 128
-    ):  # with 64 rows, a prompt's keys would be read for every 16 tokens or fewer
-        return Blocks(max(least_rows, 128), 64, 8, 3)
-    return Blocks(max(least_rows, 64), 64 if head_size <= 128 else 32, 4, 2)
+class Plan(NamedTuple):
+    wide: Blocks
+    narrow: Blocks
+    tile_tokens: int  # this and the next are the tiling's
+    split_keys: int  # not 0 if results must be reproducible
 
 
-def tiling(heads: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tiling:
-    group = heads // kv_heads
-    rows = choose_blocks(True, group, head_size, dtype).rows
-    return Tiling(rows // group, parallel_tiles=max(1, 4 * _processors() // kv_heads), shared_tokens=256)
+def attend(
+    queries: Tensor, keys: Tensor, values: Tensor, batch: StepTokens, how: Attention,
+    plan: Plan, compile_only: bool = False,
+) -> Tensor:  # fmt: skip
+    tokens, heads, head_size = queries.shape
+    kv_heads, decoded, page = keys.shape[1], batch.parts.shape[0], keys.shape[2] if keys.dim() == 4 else 0
+    group, split = heads // kv_heads, plan.split_keys if page else 0  # without a cache, nothing is decoded
+    common = {
+        "SIZE": head_size, "PADDED_SIZE": max(16, triton.next_power_of_2(head_size)), "PARTS": MAX_PARTS,
+        "enable_fp_fusion": not plan.split_keys,  # which would round masked and unmasked blocks differently
+        "warmup": compile_only,
+    }  # fmt: skip
 
+    def states(count: int) -> list[Tensor]:
+        """The weighted values of each, and its peak and total."""
+        return [queries.new_empty((count, heads, size), dtype=torch.float32) for size in (head_size, 2)]
 
-@functools.cache
-def _before_ampere() -> bool:
-    return torch.cuda.is_available() and torch.cuda.get_device_capability() < (8, 0)
-
-
-@functools.cache
-def _processors() -> int:
-    if not torch.cuda.is_available():  # Triton's interpreter
-        return 4
-    return int(torch.cuda.get_device_properties(torch.cuda.current_device()).multi_processor_count)
-
-
-def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: StepTokens, how: Attention) -> Tensor:
-    _, heads, head_size = queries.shape
-    kv_heads, decoded = keys.shape[1], batch.parts.shape[0]
-    padded_size = max(16, triton.next_power_of_2(head_size))
-    out = queries.new_empty(queries.shape)
-    part_values = queries.new_empty((decoded, MAX_PARTS, heads, head_size), dtype=torch.float32)
-    part_weights = queries.new_empty((decoded, MAX_PARTS, heads), dtype=torch.float32)
-    for wide, tiles in ((True, batch.wide_tiles), (False, batch.narrow_tiles)):
+    out, parts = queries.new_empty(queries.shape), states(decoded * MAX_PARTS)
+    for wide, tiles, blocks in (
+        (True, batch.wide_tiles, plan.wide),
+        (False, batch.narrow_tiles, plan.narrow),
+    ):
         if not tiles.shape[0]:
             continue
-        blocks = choose_blocks(wide, heads // kv_heads, head_size, queries.dtype)
-        attention_kernel[(tiles.shape[0] * kv_heads,)](
-            queries, keys, values, out, part_values, part_weights,
+        slices = triton.cdiv(plan.tile_tokens, blocks.rows // group) if wide else 1
+        attention_kernel.run(
+            queries, keys, values, out, *parts, *(states(2 * tokens) if wide and split else (None, None)),
             tiles, batch.counts, batch.pages, batch.positions, how.sinks, how.bias,
             queries.stride(0), keys.stride(0), values.stride(0), how.scale * math.log2(math.e),
-            COUNT_AT=1 if wide else 2, KV_HEADS=kv_heads, GROUP=heads // kv_heads,
-            SIZE=head_size, PADDED_SIZE=padded_size, PAGE=keys.shape[2] if keys.dim() == 4 else 0,
-            CAUSAL=how.causal, WINDOW=how.window, SOFTCAP=how.softcap * math.log2(math.e), PARTS=MAX_PARTS,
-            REACH=0 if how.bias is None else how.bias.shape[1] // 2,
+            WIDE=wide, SLICES=slices, KV_HEADS=kv_heads, GROUP=group, PAGE=page,
+            CAUSAL=how.causal, WINDOW=how.window, SOFTCAP=how.softcap * math.log2(math.e),
+            REACH=0 if how.bias is None else how.bias.shape[1] // 2, EXACT=plan.split_keys > 0, SPLIT=split,
             ROWS=blocks.rows, KEYS=blocks.keys, num_warps=blocks.warps, num_stages=blocks.stages,
+            grid=(tiles.shape[0] * slices * kv_heads,), **common,
         )  # fmt: skip
     if decoded:
-        merge_kernel[(decoded, triton.cdiv(heads, 8))](
-            out, part_values, part_weights, batch.parts, how.sinks,
-            HEADS=heads, SIZE=head_size, PADDED_SIZE=padded_size, PARTS=MAX_PARTS, BLOCK_HEADS=8,
+        merge_kernel.run(
+            out, *parts, batch.parts, how.sinks, HEADS=heads, BLOCK_HEADS=8,
+            grid=(decoded, triton.cdiv(heads, 8)), **common,
         )  # fmt: skip
     return out
 
@@ -87,123 +81,226 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: StepTokens, how
 @triton.jit
 def attention_kernel(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
-    part_values: tl.tensor, part_weights: tl.tensor,
+    part_values: tl.tensor, part_sums: tl.tensor, carried_values: tl.tensor, carried_sums: tl.tensor,
     tiles: tl.tensor, counts: tl.tensor, pages: tl.tensor, positions: tl.tensor,
     sinks: tl.tensor, bias: tl.tensor,
     query_stride: tl.tensor, key_stride: tl.tensor, value_stride: tl.tensor, scale: tl.tensor,
-    COUNT_AT: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    WIDE: tl.constexpr, SLICES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, PAGE: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, PARTS: tl.constexpr,
-    REACH: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
+    REACH: tl.constexpr, EXACT: tl.constexpr, SPLIT: tl.constexpr, ROWS: tl.constexpr, KEYS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Scores are in base 2. The grid strides over the tiles, so a graph's fixed grid serves any number."""
+    """Scores are in base 2. A tile with more tokens than a block holds is taken in slices.
+
+    The grid strides over the tiles, so a graph's fixed grid serves any number.
+    """
     kv_head = tl.program_id(0) % KV_HEADS
     rows = tl.arange(0, ROWS)
     dims = tl.arange(0, PADDED_SIZE)
     head = kv_head * GROUP + rows % GROUP
-    for tile in range(
-        tl.program_id(0) // KV_HEADS, tl.load(counts + COUNT_AT), tl.num_programs(0) // KV_HEADS
-    ):
-        fields = tiles + tile * 6
-        token = (tl.load(fields) + rows // GROUP).to(tl.int64)
-        real = rows // GROUP < tl.load(fields + 1)
-        base, start, end, part = (
-            tl.load(fields + 2),
-            tl.load(fields + 3),
-            tl.load(fields + 4),
-            tl.load(fields + 5),
-        )
-        position = tl.load(positions + tl.where(real, token, tl.load(fields)))
-        present = real[:, None] & (dims < SIZE)[None, :]
-        query = tl.load(queries + (token * query_stride + head * SIZE)[:, None] + dims[None, :], present, 0.0)
-
-        seen_by_all = end
-        if CAUSAL:
-            end = tl.minimum(end, tl.max(position) + 1)
-            seen_by_all = tl.minimum(end, tl.min(position) + 1)
-        if WINDOW:
-            start = tl.maximum(start, tl.min(position) - WINDOW + 1)  # earlier pages may be gone
-            end = tl.minimum(end, tl.max(position) + WINDOW)
-            seen_by_all = start
-        edge = start + (seen_by_all - start) // KEYS * KEYS
-
-        peak = tl.full([ROWS], -1e30, tl.float32)  # finite, so that a row that sees no key makes no NaN
-        total = tl.zeros([ROWS], tl.float32)
-        mixed = tl.zeros([ROWS, PADDED_SIZE], tl.float32)
-        for masked in tl.static_range(2):  # first the keys that every row sees, which need no mask
-            for block in range(edge if masked else start, end if masked else edge, KEYS):
-                at = block + tl.arange(0, KEYS)
-                stored = at < end if masked else tl.full([KEYS], 1, tl.int1)
-                if PAGE:
-                    page = tl.load(pages + base + at // PAGE, stored, 0).to(tl.int64)
-                    key_at = page * key_stride + (kv_head * PAGE + at % PAGE) * SIZE
-                    value_at = key_at
-                else:
-                    key_at = (base + at).to(tl.int64) * key_stride + kv_head * SIZE
-                    value_at = (base + at).to(tl.int64) * value_stride + kv_head * SIZE
-                loaded = stored[:, None] & (dims < SIZE)[None, :] if SIZE != PADDED_SIZE else stored[:, None]
-                key = tl.load(keys + key_at[:, None] + dims[None, :], loaded, 0.0)
-                scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-                if bias is not None:
-                    bias_at = (head * (2 * REACH + 1) + REACH + position)[:, None] - at[None, :]
-                    scores += tl.load(bias + bias_at, stored[None, :], 0.0) * LOG2_E
-                if SOFTCAP > 0:
-                    scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
-                if masked:
-                    behind = position[:, None] - at[None, :]
-                    seen = stored[None, :] & (behind >= 0) if CAUSAL else stored[None, :]
-                    if WINDOW:
-                        seen = seen & (tl.abs(behind) < WINDOW)
-                    scores = tl.where(seen, scores, float("-inf"))
-                new_peak = tl.maximum(peak, tl.max(scores, 1))
-                weights = tl.exp2(scores - new_peak[:, None])
-                shrink = tl.exp2(peak - new_peak)
-                peak = new_peak
-                total = total * shrink + tl.sum(weights, 1)
-                value = tl.load(values + value_at[:, None] + dims[None, :], loaded, 0.0)
-                mixed = tl.dot(
-                    weights.to(value.dtype), value, mixed * shrink[:, None], input_precision="ieee"
-                )
-
-        if sinks is not None:  # they count once, so not in a part
-            total += tl.where(part < 0, tl.exp2(tl.load(sinks + head) * LOG2_E - peak), 0.0)
-        total = tl.where(total == 0, 1.0, total)
-        mixed = mixed * (1 / total)[:, None]
-        if part < 0:
-            out_at = (token * KV_HEADS * GROUP + head) * SIZE
-            tl.store(out + out_at[:, None] + dims[None, :], mixed.to(out.dtype.element_ty), present)
-        else:
+    in_use = tl.load(counts + (1 if WIDE else 2)) * SLICES
+    for index in range(tl.program_id(0) // KV_HEADS, in_use, tl.num_programs(0) // KV_HEADS):
+        fields, skipped = tiles + index // SLICES * 6, index % SLICES * (ROWS // GROUP)
+        first, count = tl.load(fields) + skipped, tl.minimum(tl.load(fields + 1) - skipped, ROWS // GROUP)
+        if count > 0:
+            base, start = tl.load(fields + 2), tl.load(fields + 3)
+            end, part = tl.load(fields + 4), tl.load(fields + 5)
+            token, real = (first + rows // GROUP).to(tl.int64), rows // GROUP < count
+            position = tl.load(positions + tl.where(real, token, first))
+            query_at = (token * query_stride + head * SIZE)[:, None] + dims[None, :]
+            query = tl.load(queries + query_at, real[:, None] & (dims < SIZE)[None, :], 0.0)
+            own_at = token * KV_HEADS * GROUP + head
             part_at = (token * PARTS + part) * KV_HEADS * GROUP + head
-            tl.store(part_values + part_at[:, None] * SIZE + dims[None, :], mixed, present)
-            tl.store(part_weights + part_at, peak + tl.log2(total), real)
+            resumed = False
+            if SPLIT and not WIDE:
+                resumed = start != tl.minimum(start // SPLIT, PARTS - 1) * SPLIT
+
+            seen_by_all = end
+            if CAUSAL:
+                end = tl.minimum(end, tl.max(position) + 1)
+                seen_by_all = tl.min(position) + 1
+            if WINDOW:
+                start = tl.maximum(start, tl.min(position) - WINDOW + 1)  # earlier pages may be gone
+                end = tl.minimum(end, tl.max(position) + WINDOW)
+            first_piece, last_piece = 0, 0
+            if carried_values is not None:
+                first_piece = tl.minimum(start // SPLIT, PARTS - 1)
+                last_piece = tl.minimum((end - 1) // SPLIT, PARTS - 1)
+
+            # Addresses that were worked out before this loop would take the registers of those within it.
+            for piece in tl.range(first_piece, last_piece + 1, disable_licm=True):
+                if SPLIT and not WIDE:
+                    peak, total, mixed = _stored(part_values, part_sums, part_at, real & resumed, dims, SIZE)
+                else:
+                    peak, total, mixed = _empty(ROWS, PADDED_SIZE)
+                low = tl.maximum(start, piece * SPLIT)
+                high = tl.where(piece == last_piece, end, (piece + 1) * SPLIT)
+                peak, total, mixed = _read_keys(
+                    peak, total, mixed, query, position, head, keys, values, pages, bias,
+                    base, low, high, seen_by_all, kv_head, key_stride, value_stride, scale,
+                    SIZE, PADDED_SIZE, PAGE, CAUSAL, WINDOW, SOFTCAP, REACH, EXACT, KEYS,
+                )  # fmt: skip
+                if carried_values is not None and last_piece > first_piece:
+                    at = 2 * own_at + tl.minimum(piece - first_piece, 1)
+                    _store(carried_values, carried_sums, at, real, dims, peak, total, mixed, SIZE)
+                    if piece > first_piece:
+                        _join_carried(
+                            carried_values, carried_sums, out, sinks, first, count, kv_head, dims,
+                            piece == last_piece, KV_HEADS, GROUP, SIZE,
+                        )  # fmt: skip
+                elif part < 0:
+                    _finish(out, sinks, own_at, head, real, dims, peak, total, mixed, SIZE)
+                else:
+                    _store(part_values, part_sums, part_at, real, dims, peak, total, mixed, SIZE)
+
+
+@triton.jit
+def _join_carried(
+    values: tl.tensor, sums: tl.tensor, out: tl.tensor, sinks: tl.tensor,
+    first: tl.tensor, count: tl.tensor, kv_head: tl.tensor, dims: tl.tensor, last: tl.tensor,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    """Join each row's latest piece to those before it. Registers hold two states for only a few rows."""
+    for top in range(0, count * GROUP, 8):
+        rows = top + tl.arange(0, 8)
+        head, real = kv_head * GROUP + rows % GROUP, rows < count * GROUP
+        at = (first + rows // GROUP).to(tl.int64) * KV_HEADS * GROUP + head
+        peak, total, mixed = _stored(values, sums, 2 * at, real, dims, SIZE)
+        later = _stored(values, sums, 2 * at + 1, real, dims, SIZE)
+        peak, total, mixed = _joined(peak, total, mixed, later[0], later[1], later[2])
+        if last:
+            _finish(out, sinks, at, head, real, dims, peak, total, mixed, SIZE)
+        else:
+            _store(values, sums, 2 * at, real, dims, peak, total, mixed, SIZE)
+
+
+@triton.jit
+def _read_keys(
+    peak: tl.tensor, total: tl.tensor, mixed: tl.tensor,
+    query: tl.tensor, position: tl.tensor, head: tl.tensor,
+    keys: tl.tensor, values: tl.tensor, pages: tl.tensor, bias: tl.tensor,
+    base: tl.tensor, low: tl.tensor, high: tl.tensor, seen_by_all: tl.tensor, kv_head: tl.tensor,
+    key_stride: tl.tensor, value_stride: tl.tensor, scale: tl.tensor,
+    SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, PAGE: tl.constexpr, CAUSAL: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, REACH: tl.constexpr, EXACT: tl.constexpr, KEYS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """The state after the keys from `low` to `high`."""
+    dims = tl.arange(0, PADDED_SIZE)
+    if WINDOW:
+        edge = low // KEYS * KEYS if EXACT else low
+    else:
+        edge = low + tl.maximum(tl.minimum(seen_by_all, high) - low, 0) // KEYS * KEYS
+    if EXACT:
+        totals = tl.broadcast_to(total[:, None], [total.shape[0], 16])  # a product's least width
+    for masked in tl.static_range(1 if WINDOW else 0, 2):  # first the keys that every row sees, with no mask
+        for block in range(edge if masked else low, high if masked else edge, KEYS):
+            at = block + tl.arange(0, KEYS)
+            stored = (at >= low) & (at < high) if masked else tl.full([KEYS], 1, tl.int1)
+            if PAGE:
+                page = tl.load(pages + base + at // PAGE, stored, 0).to(tl.int64)
+                key_at = page * key_stride + (kv_head * PAGE + at % PAGE) * SIZE
+                value_at = key_at
+            else:
+                key_at = (base + at).to(tl.int64) * key_stride + kv_head * SIZE
+                value_at = (base + at).to(tl.int64) * value_stride + kv_head * SIZE
+            loaded = stored[:, None] & (dims < SIZE)[None, :] if SIZE != PADDED_SIZE else stored[:, None]
+            key = tl.load(keys + key_at[:, None] + dims[None, :], loaded, 0.0)
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+            if bias is not None:
+                bias_at = (head * (2 * REACH + 1) + REACH + position)[:, None] - at[None, :]
+                scores += tl.load(bias + bias_at, stored[None, :], 0.0) * LOG2_E
+            if SOFTCAP > 0:
+                scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
+            if masked:
+                behind = position[:, None] - at[None, :]
+                seen = stored[None, :] & (behind >= 0) if CAUSAL else stored[None, :]
+                if WINDOW:
+                    seen = seen & (tl.abs(behind) < WINDOW)
+                scores = tl.where(seen, scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            weights = tl.exp2(scores - new_peak[:, None])
+            shrink = tl.exp2(peak - new_peak)
+            peak = new_peak
+            value = tl.load(values + value_at[:, None] + dims[None, :], loaded, 0.0)
+            rounded = weights.to(value.dtype)
+            if EXACT:
+                ones = tl.full([KEYS, 16], 1.0, tl.float32).to(value.dtype)
+                totals = tl.dot(rounded, ones, totals * shrink[:, None], input_precision="ieee")
+            else:
+                total = total * shrink + tl.sum(weights, 1)
+            mixed = tl.dot(rounded, value, mixed * shrink[:, None], input_precision="ieee")
+    if EXACT:
+        total = tl.max(totals, 1)
+    return peak, total, mixed
 
 
 @triton.jit
 def merge_kernel(
-    out: tl.tensor, part_values: tl.tensor, part_weights: tl.tensor, parts: tl.tensor, sinks: tl.tensor,
+    out: tl.tensor, part_values: tl.tensor, part_sums: tl.tensor, parts: tl.tensor, sinks: tl.tensor,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, PARTS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Average a token's parts, each weighted by its share of the softmax's denominator."""
+    """Join a token's parts, in the order of their keys."""
     token = tl.program_id(0)
     count = tl.load(parts + token)
     if count > 0:
-        head = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
-        dims = tl.arange(0, PADDED_SIZE)
-        present = (head < HEADS)[:, None] & (dims < SIZE)[None, :]
-        peak = tl.full([BLOCK_HEADS], -1e30, tl.float32)
-        total = tl.zeros([BLOCK_HEADS], tl.float32)
-        mixed = tl.zeros([BLOCK_HEADS, PADDED_SIZE], tl.float32)
+        head, dims = tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS), tl.arange(0, PADDED_SIZE)
+        peak, total, mixed = _empty(BLOCK_HEADS, PADDED_SIZE)
         for part in range(count):
             at = (token * PARTS + part) * HEADS + head
-            log_weight = tl.load(part_weights + at, head < HEADS, 0.0)
-            value = tl.load(part_values + at[:, None] * SIZE + dims[None, :], present, 0.0)
-            new_peak = tl.maximum(peak, log_weight)
-            weight, shrink = tl.exp2(log_weight - new_peak), tl.exp2(peak - new_peak)
-            mixed = mixed * shrink[:, None] + value * weight[:, None]
-            total = total * shrink + weight
-            peak = new_peak
-        if sinks is not None:
-            total += tl.exp2(tl.load(sinks + head, head < HEADS, 0.0) * LOG2_E - peak)
-        mixed = (mixed / total[:, None]).to(out.dtype.element_ty)
-        tl.store(out + (token * HEADS + head)[:, None] * SIZE + dims[None, :], mixed, present)
+            state = _stored(part_values, part_sums, at, head < HEADS, dims, SIZE)
+            peak, total, mixed = _joined(peak, total, mixed, state[0], state[1], state[2])
+        _finish(out, sinks, token * HEADS + head, head, head < HEADS, dims, peak, total, mixed, SIZE)
+
+
+# A state is, for each row: the highest score so far, the sum of the weights under it, and of their values.
+
+
+@triton.jit
+def _empty(ROWS: tl.constexpr, PADDED_SIZE: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    peak = tl.full([ROWS], NO_PEAK, tl.float32)
+    return peak, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, PADDED_SIZE], tl.float32)
+
+
+@triton.jit
+def _stored(
+    values: tl.tensor, sums: tl.tensor, at: tl.tensor, real: tl.tensor, dims: tl.tensor, SIZE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    mixed = tl.load(values + at[:, None] * SIZE + dims[None, :], real[:, None] & (dims < SIZE)[None, :], 0.0)
+    return tl.load(sums + 2 * at, real, NO_PEAK), tl.load(sums + 2 * at + 1, real, 0.0), mixed
+
+
+@triton.jit
+def _store(
+    values: tl.tensor, sums: tl.tensor, at: tl.tensor, real: tl.tensor, dims: tl.tensor,
+    peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    tl.debug_barrier()  # other threads of this program read the same place, before and after
+    tl.store(values + at[:, None] * SIZE + dims[None, :], mixed, real[:, None] & (dims < SIZE)[None, :])
+    tl.store(sums + 2 * at, peak, real)
+    tl.store(sums + 2 * at + 1, total, real)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _joined(
+    peak: tl.tensor, total: tl.tensor, mixed: tl.tensor,
+    later_peak: tl.tensor, later_total: tl.tensor, later_mixed: tl.tensor,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
+    """An empty state changes no bit of the other."""
+    highest = tl.maximum(peak, later_peak)
+    share, later_share = tl.exp2(peak - highest), tl.exp2(later_peak - highest)
+    mixed = mixed * share[:, None] + later_mixed * later_share[:, None]
+    return highest, total * share + later_total * later_share, mixed
+
+
+@triton.jit
+def _finish(
+    out: tl.tensor, sinks: tl.tensor, at: tl.tensor, head: tl.tensor, real: tl.tensor, dims: tl.tensor,
+    peak: tl.tensor, total: tl.tensor, mixed: tl.tensor, SIZE: tl.constexpr,
+) -> None:  # fmt: skip
+    if sinks is not None:
+        total += tl.exp2(tl.where(real, tl.load(sinks + head, real, 0.0) * LOG2_E - peak, 0.0))
+    mixed *= (1 / tl.where(total == 0, 1.0, total))[:, None]
+    present = real[:, None] & (dims < SIZE)[None, :]
+    tl.store(out + at[:, None] * SIZE + dims[None, :], mixed.to(out.dtype.element_ty), present)

@@ -1,6 +1,7 @@
 """A mixture of experts as two grouped products. The grid is fixed, and each program finds its own expert."""
 
-from typing import NamedTuple
+import bisect
+import functools
 
 import torch
 import triton
@@ -8,60 +9,79 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Experts, Gate, Mixture
-from .layers import gate_constants, gated
+from .layers import gate_constants
+from .linear import Blocks, depth_step, multiplied
+from .sums import sum_along
+from .tuning import CHECKED_OUTPUTS, Trial, Tuner, random_like
+
+_LOADS = (16, 64, 256)  # rows for each expert; blocks are chosen for each, and the last stands for any more
 
 
-class Blocks(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-    stages: int
-
-
-def choose_blocks(rows_per_expert: float, dtype: torch.dtype) -> Blocks:
-    """Few rows only stream the weights. All fit the 99 KB of shared memory of smaller cards."""
+def candidates(load: int, dtype: torch.dtype, reproducible: bool) -> list[Blocks]:
+    """Few rows only stream the weights. The first fits the 99 KB of shared memory of smaller cards."""
     if dtype == torch.float32:
-        return Blocks(16, 64, 32, 2)
-    return Blocks(16, 64, 64, 4) if rows_per_expert <= 16 else Blocks(64, 64, 64, 3)
+        return [Blocks(16, 64, 4, 2), Blocks(32, 64, 4, 2)]
+    usual, few = Blocks(64, 64, 4, 3), Blocks(16, 64, 4, 4)
+    first = [few, usual] if load == _LOADS[0] and not reproducible else [usual, few]
+    return [*first, Blocks(32, 128, 4, 4), Blocks(64, 128, 4, 4), Blocks(128, 128, 8, 3)]
 
 
-def experts(weights: Experts) -> Mixture:
+def experts(weights: Experts, tuner: Tuner) -> Mixture:
     up, down, up_bias, down_bias = (
         None if tensor is None else tensor.contiguous()
         for tensor in (weights.up, weights.down, weights.up_bias, weights.down_bias)
     )
     count, width, inner = weights.down.shape
-    bounds = torch.arange(count + 1, device=weights.up.device)
+    bounds, dtype = torch.arange(count + 1, device=weights.up.device), weights.up.dtype
     after = "gate" if weights.gate else "squared relu"
     constants = gate_constants(weights.gate or Gate("silu"))
 
-    def mixture(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+    def run(x: Tensor, chosen: Tensor, shares: Tensor, blocks: Blocks, compile_only: bool = False) -> Tensor:
         pairs = chosen.numel()
         ranked, order = chosen.flatten().sort()
         starts = torch.searchsorted(ranked, bounds)
-        blocks = choose_blocks(pairs / count, x.dtype)
         tiles = pairs // blocks.rows + min(count, pairs)  # each expert may end in a tile that is not full
         hidden, each = x.new_empty((pairs, inner)), x.new_empty((pairs, width))
         for source, weight, bias, scales, out, per_row, then in (
             (x.contiguous(), up, up_bias, None, hidden, chosen.shape[1], after),
             (hidden, down, down_bias, shares.contiguous(), each, 1, "share"),
         ):
-            experts_kernel[(tiles * triton.cdiv(out.shape[1], blocks.columns),)](
-                source, weight, bias, scales, out, order, starts,
-                EXPERTS=count, PADDED_EXPERTS=triton.next_power_of_2(count), PAIRS_PER_ROW=per_row,
+            experts_kernel.run(
+                source, weight, bias, scales, out, order, starts, per_row,
+                EXPERTS=count, PADDED_EXPERTS=triton.next_power_of_2(count),
                 DEPTH=source.shape[1], WIDTH=out.shape[1], THEN=then, **constants,
-                ROWS=blocks.rows, COLUMNS=blocks.columns, STEP=blocks.depth, num_stages=blocks.stages,
+                ROWS=blocks.rows, COLUMNS=blocks.columns, STEP=depth_step(dtype),
+                num_warps=blocks.warps, num_stages=blocks.stages, enable_fp_fusion=not tuner.reproducible,
+                grid=(tiles * triton.cdiv(out.shape[1], blocks.columns),), warmup=compile_only,
             )  # fmt: skip
-        return each.view(*chosen.shape, width).sum(1)
+        return each.view(*chosen.shape, width)
+
+    def routed(pairs: int) -> "functools.partial[Tensor]":
+        x = random_like(weights.up, triton.cdiv(pairs, 4), width)
+        shares, chosen = random_like(x, len(x), count).topk(min(count, 4))
+        return functools.partial(run, x, chosen, shares)
+
+    def trial(load: int, default: Blocks) -> Trial:
+        checked = routed(triton.cdiv(CHECKED_OUTPUTS, min(width, inner)))
+        return Trial(routed(load * count * 3 // 4), checked, lambda: checked(default))
+
+    work, best = ("experts", count, width, inner, dtype, weights.gate, up_bias is not None), []
+    for load in _LOADS:
+        shapes = candidates(load, dtype, tuner.reproducible)
+        best.append(tuner.choose((*work, load), shapes, functools.partial(trial, load, shapes[0])))
+
+    def mixture(x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        blocks = best[bisect.bisect_left(_LOADS[:-1], chosen.numel() / count)]
+        return sum_along(run(x, chosen, shares, blocks), 1)
 
     return mixture
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["pairs_per_row"])
 def experts_kernel(
     source: tl.tensor, weights: tl.tensor, biases: tl.tensor, shares: tl.tensor, out: tl.tensor,
-    order: tl.tensor, starts: tl.tensor,
-    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr,
+    order: tl.tensor, starts: tl.tensor, pairs_per_row: tl.tensor,
+    EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
     DEPTH: tl.constexpr, WIDTH: tl.constexpr, THEN: tl.constexpr,
     TANH_GELU: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr,
@@ -86,27 +106,11 @@ def experts_kernel(
         pair = tl.load(order + ranks, real, 0)
         columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
         weight_rows = expert * (2 * WIDTH if THEN == "gate" else WIDTH) + columns % WIDTH
-        depths = tl.arange(0, STEP)
-        x_at = source + (pair // PAIRS_PER_ROW * DEPTH)[:, None] + depths[None, :]
-        weight_at = weights + (weight_rows * DEPTH)[None, :] + depths[:, None]
-        total = tl.zeros([ROWS, COLUMNS], tl.float32)
-        up = tl.zeros([ROWS, COLUMNS], tl.float32)
-        for depth in range(0, DEPTH, STEP):
-            inside = depth + depths < DEPTH if DEPTH % STEP else tl.full([STEP], 1, tl.int1)
-            x = tl.load(x_at + depth, inside[None, :], 0.0)
-            total = tl.dot(x, tl.load(weight_at + depth, inside[:, None], 0.0), total, input_precision="ieee")
-            if THEN == "gate":
-                weight = tl.load(weight_at + WIDTH * DEPTH + depth, inside[:, None], 0.0)
-                up = tl.dot(x, weight, up, input_precision="ieee")
-        if biases is not None:
-            total += tl.load(biases + weight_rows).to(tl.float32)[None, :]
-            if THEN == "gate":
-                up += tl.load(biases + WIDTH + weight_rows).to(tl.float32)[None, :]
-        if THEN == "gate":
-            total = gated(total, up, TANH_GELU, SLOPE, LIMIT, SHIFT)
-        elif THEN == "squared relu":
-            total = tl.where(total < 0, 0.0, total * total)
-        else:
+        total = multiplied(
+            source, pair // pairs_per_row, weights, biases, weight_rows, WIDTH, DEPTH,
+            THEN, TANH_GELU, SLOPE, LIMIT, SHIFT, ROWS, COLUMNS, STEP, DEPTH % STEP > 0,
+        )  # fmt: skip
+        if THEN == "share":
             total *= tl.load(shares + pair).to(tl.float32)[:, None]
         present = real[:, None] & (columns < WIDTH)[None, :]
         tl.store(out + (pair * WIDTH)[:, None] + columns[None, :], total.to(out.dtype.element_ty), present)

@@ -1,4 +1,7 @@
-"""The short convolution and the recurrence of hybrid models. One program walks one sequence's tokens."""
+"""The short convolution and the recurrence of hybrid models. One program walks one sequence's tokens.
+
+To be reproducible they fuse no multiply and add, which the compiler may do for some tokens and not others.
+"""
 
 import triton
 import triton.language as tl
@@ -7,12 +10,13 @@ from torch import Tensor
 from ..interface import Convolution, Recurrence, Signals, StepTokens
 
 
-def convolve(x: Tensor, how: Convolution, recent: Tensor, batch: StepTokens) -> Tensor:
+def convolve(x: Tensor, how: Convolution, recent: Tensor, batch: StepTokens, reproducible: bool) -> Tensor:
     taps, channels = how.weight.shape
     out = x.new_empty(x.shape)
     convolve_kernel[(len(batch.states), triton.cdiv(channels, 256))](
         x, how.weight, how.bias, recent, out, batch.spans, batch.states, batch.counts, x.stride(0),
         CHANNELS=channels, TAPS=taps, TOKENS=max(8, triton.next_power_of_2(taps)), BLOCK=256,
+        enable_fp_fusion=not reproducible,
     )  # fmt: skip
     return out
 
@@ -61,7 +65,7 @@ def convolve_kernel(
         tl.store(recent + (target * (TAPS - 1) + rows) * CHANNELS + channel, latest, kept)
 
 
-def recur(signals: Signals, how: Recurrence, states: Tensor, batch: StepTokens) -> Tensor:
+def recur(signals: Signals, how: Recurrence, states: Tensor, batch: StepTokens, reproducible: bool) -> Tensor:
     tokens, heads, value_size = signals.values.shape
     _, key_heads, key_size = signals.keys.shape
     out = signals.values.new_empty((tokens, heads * value_size))
@@ -71,6 +75,7 @@ def recur(signals: Signals, how: Recurrence, states: Tensor, batch: StepTokens) 
         signals.values.stride(0), signals.steps.stride(0),
         HEADS=heads, GROUP=heads // key_heads, KEY_SIZE=key_size, VALUE_SIZE=value_size,
         PADDED_KEY_SIZE=triton.next_power_of_2(key_size), STRIP=strip, num_warps=4,
+        enable_fp_fusion=not reproducible,
     )  # fmt: skip
     return out
 
