@@ -5,9 +5,9 @@ python benchmarks/host.py [--profile CASE]
 The real scheduler, packing and sampler serve 256 rows with prompts of 2,048 tokens, on a real tokenizer. No
 model runs, and each row "draws" a written answer. Figures are CPU time, the least of a few runs.
 
-host    Logits are on the meta device, as if a GPU held them. An upload costs a copy, as pinning does, and any
-        other operation only its dispatch.
-on CPU  Logits are in memory, and the C++ kernels adjust them and draw from them on one thread.
+host    As if a GPU held the logits. Each upload costs a copy, as pinning does, and each of torch's
+        operations is dispatched, on one logit.
+on CPU  Logits are in memory, and the C++ kernels adjust them and draw from them on one thread, for 16 rows.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from batchyard.engine.cache.cache import Cache
 from batchyard.engine.cache.layout import Layout
 from batchyard.engine.cache.specs import Paged
 from batchyard.engine.kernels import cpu, twins
-from batchyard.engine.kernels.interface import Tiling
+from batchyard.engine.kernels.interface import Adjusting, Entries, Tiling
 from batchyard.engine.model_info import ModelInfo
 from batchyard.engine.requests import Request, Sampling
 from batchyard.engine.sampling.rules import Rules
@@ -39,7 +39,7 @@ from batchyard.engine.scheduling.sequences import Pending
 from batchyard.translation.constraints import json_rule
 from llguidance import LLMatcher
 from llguidance.hf import from_tokenizer
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import AutoTokenizer
 from workloads import GENERATOR
 
@@ -64,6 +64,8 @@ CASES: dict[str, dict[str, Any]] = {
     "reasoning": {"stop": ("\n",), "asides": (("", "</think>"), ("<think>", "</think>"))},
     "schema": {"grammar": GRAMMAR},
 }
+_ONE, _ZERO = torch.tensor([[1], [0]], dtype=torch.int32)
+LEAST = Adjusting(*[Entries(_ONE, _ZERO, torch.ones(1))] * 3, torch.ones(1, 1, dtype=torch.uint8), _ZERO)
 
 
 class Row(NamedTuple):
@@ -106,20 +108,18 @@ def _as_allowed(tokenizer: Any, matcher: LLMatcher, text: str) -> list[int]:
     return tokens
 
 
-class AsOnDevice(TorchDispatchMode):
-    """Working out a meta tensor's shape takes far longer than a launch, so that time is set aside."""
-
-    aside_seconds = 0.0
-
-    def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), named: Any = None) -> Any:
-        uploads = (named or {}).get("device") == torch.device("meta") and arguments
-        if uploads and torch.is_tensor(arguments[0]) and not arguments[0].is_meta:
-            arguments[0].clone()
-        began = time.process_time()
-        out = operation(*arguments, **named or {})
-        if torch.is_tensor(out) and out.is_meta:
-            self.aside_seconds += time.process_time() - began
-        return out
+def adjust_apart(logits: torch.Tensor, adjusting: Adjusting) -> torch.Tensor:
+    """Masks are written straight to pinned memory."""
+    for part in tree_leaves(adjusting[:3]):
+        if part is not None:
+            part.clone()
+    twins.adjust(
+        torch.zeros(1, 1),
+        Adjusting(
+            *(least if part is not None else None for part, least in zip(adjusting, LEAST, strict=True))
+        ),
+    )
+    return logits
 
 
 class Scripted(Sampler):
@@ -127,9 +127,8 @@ class Scripted(Sampler):
 
     def __init__(self, tokenizer: Any, in_memory: bool) -> None:
         info = ModelInfo("generation", "", "bfloat16", "packed", 2**20, len(tokenizer))
-        kernels = cpu if in_memory else twins
-        scripted = SimpleNamespace(**vars(kernels) | {"choose": self._choose})
-        super().__init__(scripted, tokenizer, info, Rules())
+        kernels = SimpleNamespace(adjust=cpu.adjust if in_memory else adjust_apart, choose=self._choose)
+        super().__init__(kernels, tokenizer, info, Rules())
         self.answers: dict[Pending, list[int]] = {}
         self._in_memory = in_memory
         self._drawing: list[Any] = []
@@ -150,6 +149,7 @@ class Run(NamedTuple):
     steps_saved: float  # the share of tokens for which their row took no step
 
 
+@torch.inference_mode()
 def run(sampler: Scripted, rows: list[Row], settings: dict[str, Any], logits: torch.Tensor) -> Run:
     """Counts what the sampler does to start a row, and every step after the prompts' own."""
     prompt_tokens, results, row_steps = len(rows[0].prompt), [], 0
@@ -174,17 +174,15 @@ def run(sampler: Scripted, rows: list[Row], settings: dict[str, Any], logits: to
         request = Request(row.prompt, Sampling(len(answer), seed=seed, temperature=0.7, **settings))
         sampler.answers[Pending(request, False, lambda *pair: results.append(pair))] = answer
 
-    mode = AsOnDevice()
     began = time.process_time()
     for pending in sampler.answers:
         stepper.add(pending)
     seconds = time.process_time() - began
-    with mode if logits.is_meta else torch.inference_mode():
+    stepper.step()
+    began = time.process_time()
+    while len(results) < len(rows):
         stepper.step()
-        began, mode.aside_seconds = time.process_time(), 0
-        while len(results) < len(rows):
-            stepper.step()
-    seconds += time.process_time() - began - mode.aside_seconds
+    seconds += time.process_time() - began
     assert all(list(result.choices[0].token_ids) == sampler.answers[pending] for pending, result in results)
     tokens = sum(map(len, sampler.answers.values()))
     return Run(1e6 * seconds / (tokens - len(rows)), 1 - row_steps / tokens)
@@ -195,28 +193,28 @@ def main() -> None:
     parser.add_argument("--tokenizer", default=GENERATOR)
     parser.add_argument("--rows", type=int, default=256)
     parser.add_argument("--prompt-tokens", type=int, default=2048)
-    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--runs", type=int, default=4)
     parser.add_argument("--profile", choices=CASES, help="show where this case's host time goes")
     options = parser.parse_args()
     torch.set_num_threads(1)
     tokenizer = AutoTokenizer.from_pretrained(options.tokenizer)
     rows = make_rows(tokenizer, options.rows, options.prompt_tokens)
     logits = (torch.randn(len(rows), len(tokenizer)) * 4).bfloat16()
-    apart, here, meta = Scripted(tokenizer, False), Scripted(tokenizer, True), logits.to("meta")
+    apart, here = Scripted(tokenizer, False), Scripted(tokenizer, True)
     if options.profile:
-        run(apart, rows, CASES[options.profile], meta)
+        run(apart, rows, CASES[options.profile], logits)
         with cProfile.Profile() as profile:
-            run(apart, rows, CASES[options.profile], meta)
+            run(apart, rows, CASES[options.profile], logits)
         pstats.Stats(profile).sort_stats("tottime").print_stats(15)
         return
 
-    turns = [{name: run(apart, rows, CASES[name], meta) for name in CASES} for _ in range(options.runs)]
+    turns = [{name: run(apart, rows, CASES[name], logits) for name in CASES} for _ in range(options.runs)]
     host = {name: min(turn[name] for turn in turns) for name in CASES}
     print(f"{len(rows)} rows, {len(tokenizer):,} tokens in the vocabulary; microseconds for each token")
     print(f"{'':12}{'host':>8}{'x plain':>9}{'on CPU':>9}{'steps saved':>13}")
     for name, (spent, saved) in host.items():
         run(here, rows[:1], CASES[name], logits)  # compiles the kernels and the grammar
-        in_memory = run(here, rows[:64], CASES[name], logits).microseconds
+        in_memory = run(here, rows[:16], CASES[name], logits).microseconds
         print(f"{name:12}{spent:8.1f}{spent / host['plain'].microseconds:9.2f}{in_memory:9.0f}{saved:13.1%}")
 
 
