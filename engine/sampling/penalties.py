@@ -23,11 +23,12 @@ class Marks:
 class Penalties:
     """A new token changes one entry, so that no step walks through the prompt or the answer again."""
 
-    __slots__ = ("_counted", "_sampling", "biases", "repeats", "shifts")
+    __slots__ = ("_counts", "_places", "_sampling", "biases", "repeats", "shifts")
 
     def __init__(self, sampling: Sampling, context: Sequence[int]) -> None:
         self._sampling = sampling
-        self._counted: dict[int, list[int]] = {}  # each generated token's place among them, and its count
+        self._places: dict[int, int] = {}  # of each generated token, in `_counts` and `shifts`
+        self._counts = array("i")
         self.biases = Marks(*zip(*sampling.logit_bias, strict=True))
         scales = sampling.repetition_penalty != 1
         self.repeats = Marks(set(context) if scales else (), [sampling.repetition_penalty])
@@ -35,23 +36,26 @@ class Penalties:
 
     @classmethod
     def of(cls, sampling: Sampling, context: Sequence[int]) -> "Penalties | None":
-        counts = sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1
-        return cls(sampling, context) if counts or sampling.logit_bias else None
+        return cls(sampling, context) if _counts_tokens(sampling) or sampling.logit_bias else None
 
     def count(self, token: int) -> None:
         sampling = self._sampling
-        shifts = sampling.presence_penalty or sampling.frequency_penalty
-        if (counted := self._counted.get(token)) is None:
-            counted = self._counted[token] = [len(self._counted), 0]
+        if not _counts_tokens(sampling):
+            return
+        if (place := self._places.setdefault(token, len(self._places))) == len(self._counts):
+            self._counts.append(0)
             if sampling.repetition_penalty != 1:
                 self.repeats.tokens.append(token)
-            if shifts:
+            if sampling.presence_penalty or sampling.frequency_penalty:
                 self.shifts.tokens.append(token)
                 self.shifts.values.append(0)
-        if shifts:
-            counted[1] += 1
-            shift = sampling.frequency_penalty * counted[1] + sampling.presence_penalty
-            self.shifts.values[counted[0]] = -shift
+        if self.shifts.tokens:
+            self._counts[place] = count = self._counts[place] + 1
+            self.shifts.values[place] = -(sampling.frequency_penalty * count + sampling.presence_penalty)
+
+
+def _counts_tokens(sampling: Sampling) -> bool:
+    return bool(sampling.presence_penalty or sampling.frequency_penalty or sampling.repetition_penalty != 1)
 
 
 NO_PENALTIES = Penalties(Sampling(0), ())  # stands for a row that has none

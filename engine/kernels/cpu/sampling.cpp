@@ -64,10 +64,8 @@ EXPORT void adjust(const element* logits, float* out, const int32_t* bias_counts
   }
 }
 
-// Uniform in (0, 1), from the key and the token alone.
-INLINE floats uniform(uint64_t key, long first_token) {
-  words bits;
-  for (int lane = 0; lane < LANES; lane++) bits[lane] = first_token + lane;
+// Uniform in (0, 1), from the key and the token alone. `bits` starts as the tokens.
+INLINE floats uniform(uint64_t key, words bits) {
   for (uint32_t half : {uint32_t(key), uint32_t(key >> 32)}) {
     bits ^= half;
     bits = (bits ^ bits >> 16) * 0x7FEB352Du;
@@ -101,13 +99,15 @@ static int32_t choose_row(const float* x, float* weights, long count, const floa
     floats value = load(x + i);
     save(weights + i, value >= floor ? exponential((value - peak) / temperature) : floats{});
   }
-  float allowed_mass = top_p * mass(x, weights, count, -INFINITY);
+  float allowed_mass = top_p >= 1 ? 0 : top_p * mass(x, weights, count, -INFINITY);
+  words lanes;
+  for (int lane = 0; lane < LANES; lane++) lanes[lane] = lane;
   for (float ruled_out = -INFINITY;;) {
     // The largest log(weight) + Gumbel is the smallest wait / weight, with wait = -log(1 - u) >= u.
     long token = 0;
     float soonest = INFINITY;
     for (long i = 0; i < count; i += LANES) {
-      floats u = uniform(key, i), weight = load(weights + i);
+      floats u = uniform(key, lanes + uint32_t(i)), weight = load(weights + i);
       ints rivals = (load(x + i) > ruled_out) & (weight >= min_p) & (u < soonest * weight);
       if (sum(__builtin_convertvector(rivals, floats)) == 0) continue;
       for (int lane = 0; lane < LANES; lane++) {
