@@ -81,7 +81,7 @@ class Ordering:
 
     def add(self, waiting: Waiting) -> None:
         row = waiting.row
-        parsed = parse_row(row, self._spec, self._settings)
+        parsed = parse_row(row, self._spec, self._settings, checks_keys=True)
         self._warnings.add(row.line, *parsed.remarks)
         self.survey.add(load_own(row.data if parsed.columns is None else parsed.columns))
         if row.index >= self._queued_until:
@@ -139,7 +139,7 @@ class Checking:
 
     def add(self, waiting: Waiting) -> None:
         row, job = waiting.row, self._claim.job
-        parsed = parse_row(row, self._spec, self._settings)
+        parsed = parse_row(row, self._spec, self._settings, checks_keys=True)
         self._warnings.add(row.line, *parsed.remarks)
         try:
             if parsed.error:

@@ -3,6 +3,7 @@
 import codecs
 import json
 import math
+from collections import Counter
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -19,6 +20,17 @@ class NotFinite(RequestError):
         super().__init__(message, code="invalid_json")
 
 
+class RepeatedKey(Exception):
+    def __init__(self, key: str) -> None:
+        self.key = key
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(members := dict(pairs)) < len(pairs):
+        raise RepeatedKey(Counter(key for key, _ in pairs).most_common(1)[0][0])
+    return members
+
+
 def _finite(text: str) -> float:
     if not math.isfinite(number := float(text)):
         raise NotFinite(text)
@@ -30,14 +42,23 @@ def _escape(error: UnicodeError) -> tuple[str, int]:
     return json.dumps(error.object[error.start : error.end])[1:-1], error.end
 
 
-_decode = json.JSONDecoder(parse_constant=_finite, parse_float=_finite).decode
+_DECODERS = {
+    (allow_nan, unique): json.JSONDecoder(
+        parse_constant=None if allow_nan else _finite,
+        parse_float=None if allow_nan else _finite,
+        object_pairs_hook=_unique if unique else None,
+    ).decode
+    for allow_nan in (False, True)
+    for unique in (False, True)
+}
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 codecs.register_error("batchyard.json", _escape)
 
 
-def loads(data: bytes, max_depth: int, *, allow_nan: bool = False) -> Any:
+def loads(data: bytes, max_depth: int, *, allow_nan: bool = False, unique: bool = False) -> Any:
+    """With `unique`, an object that has a key twice raises `RepeatedKey`. Otherwise the last value stands."""
     try:
-        value = json.loads(data.decode()) if allow_nan else _decode(data.decode())
+        value = _DECODERS[allow_nan, unique](data.decode())
         too_deep = data.count(b"[") + data.count(b"{") > max_depth and _is_deeper(value, max_depth)
     except RecursionError:
         too_deep = True

@@ -39,13 +39,23 @@ class ParsedRow:
     cells: Mapping[str, Any] | None = None  # what its stages start from, in a job of stages
 
 
-def parse_row(row: Row, spec: JobSpec, limits: Limits) -> ParsedRow:
-    """Never raises: a bad row keeps its `custom_id` and columns, as far as they could be read."""
+def parse_row(row: Row, spec: JobSpec, limits: Limits, *, checks_keys: bool = False) -> ParsedRow:
+    """Never raises: a bad row keeps its `custom_id` and columns, as far as they could be read.
+
+    `checks_keys` also remarks on a key that comes twice. That takes time, so only a planner asks for it.
+    """
     custom_id = None
     columns: bytes | None = b"{}"
     remarks: list[Remark] = []
     try:
-        fields, stored = read_object(row, spec.column_storage, limits)
+        try:
+            fields, stored = read_object(row, spec.column_storage, limits, unique=checks_keys)
+        except strict_json.RepeatedKey as repeated:
+            message = (
+                f"an object has the key {repeated.key!r:.100} more than once, and only its last value is read"
+            )
+            remarks.append(Remark("duplicate_key", message))
+            fields, stored = read_object(row, spec.column_storage, limits)
         custom_id = _custom_id(fields)
         if spec.kind == "stages":
             columns = None if stored is row.data else stored

@@ -28,13 +28,13 @@ _JSON_TYPES = {list: "an array", str: "a string", bool: "a boolean", type(None):
 
 
 def read_object(
-    row: Row, storage: Mapping[str, Storage] | None, limits: Limits
+    row: Row, storage: Mapping[str, Storage] | None, limits: Limits, unique: bool = False
 ) -> tuple[Mapping[str, Any], bytes]:
     """The row's values, and the row as the strict JSON that its result hands back."""
     try:
-        fields, stored = strict_json.loads(row.data, limits.max_json_depth), row.data
+        fields, stored = strict_json.loads(row.data, limits.max_json_depth, unique=unique), row.data
     except strict_json.NotFinite:
-        fields = strict_json.loads(row.data, limits.max_json_depth, allow_nan=True)
+        fields = strict_json.loads(row.data, limits.max_json_depth, allow_nan=True, unique=unique)
         stored = strict_json.dumps(with_finite_numbers(fields))
     if not isinstance(fields, dict):
         found = _JSON_TYPES.get(type(fields), "a number")

@@ -207,3 +207,16 @@ def test_a_retry_goes_on_from_the_results_of_a_job_whose_planners_kept_dying(yar
     job = yard.run(job)
     assert (job.status, job.completed) == ("failed", 4)
     assert answers(yard, job, yard.run(yard.intake.retry(OWNER, job.id))) == whole
+
+
+@pytest.mark.parametrize("dry_run", [False, True])
+def test_a_key_that_comes_twice_is_named_and_its_row_runs(yard, dry_run):
+    lines = [
+        b'{"prompt": "a", "x": {"prompt": 1}}',
+        b'{"prompt": "b", "x": 1, "pro\\u006dpt": "c"}',
+        b'{"prompt": "d", "y": NaN, "x": [{"deep": 1, "deep": 2}]}',
+    ]
+    job = yard.run(submit(yard, b"\n".join(lines), dry_run=dry_run))
+    [warning] = [each for each in job.warnings if each.code == "duplicate_key"]
+    assert (job.completed, warning.count, warning.first_line) == (3, 2, 2)
+    assert "the key 'prompt' more than once" in warning.message
