@@ -84,7 +84,12 @@ def restaged(
 
 
 def _outline(flow: Flow) -> dict[str, object]:
-    return {name: (column.type, column.shape) for name, column in flow.columns.added.items()}
+    columns = flow.columns
+    return {
+        name: (column.type, column.shape)
+        for name, column in columns.added.items()
+        if column.holds != "finish_reason" or name in columns.read_later
+    }
 
 
 def _checked(settings: Settings, database: Database, stages: Sequence[Stage]) -> Flow:

@@ -119,7 +119,7 @@ def _same_stages(old: Job, new: Job) -> int:
     for place, (before, now) in enumerate(zip(old.stages, new.stages, strict=False)):
         if before != now or (now.model and old.provenance[now.model] != new.provenance[now.model]):
             return place
-    return len(new.stages)
+    return len(new.stages) - 1  # a row that had got past them all has no stage left to start at
 
 
 def _gone() -> FileError:

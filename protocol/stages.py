@@ -24,7 +24,7 @@ MAX_PATTERN_CHARACTERS = 1000
 
 ModelName = Annotated[str, Field(min_length=1)]
 Template = Annotated[str, Field(min_length=1)]
-Scalar = StrictBool | StrictInt | StrictFloat | StrictStr
+Scalar = StrictBool | StrictInt | StrictFloat | Annotated[StrictStr, Field(max_length=2**20)]
 Tokens = Annotated[int, Field(ge=1, le=2**30)]
 Overlap = Annotated[int, Field(ge=0, le=2**30)]
 
@@ -36,7 +36,7 @@ class GenerateStage(Fields):
     model: ModelName
     template: Template
     output: Name = "output"
-    system: str | None = Field(None, description="Sent as it is.")
+    system: Template | None = Field(None, description="Sent as it is.")
     system_template: Template | None = Field(None, description="The same, with columns filled in.")
     params: Params = {}  # noqa: RUF012
     schema: Params | None = Field(None, description="Each of its fields gets a column.")  # type: ignore[assignment]

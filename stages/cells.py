@@ -2,7 +2,7 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -63,11 +63,10 @@ class Cells:
     def speech(self, record: Record, template: str, named_by: str) -> str | list[dict[str, Any]]:
         """As `fill`, but a template that is only `{name}` gives a column of messages as it is."""
         path = template[1:-1]
-        if templates.placeholders(template) != [path] or self.value(record, path) is None:
-            return self.fill(record, template, named_by)
-        match self.value(record, path):
-            case str():
-                return self.text(record, path, named_by)
+        match self.value(record, path) if templates.placeholders(template) == [path] else None:
+            case str(text):
+                self.count_text(len(text))
+                return text
             case [{"role": str()}, *_] | [{"from": str()}, *_] as turns:
                 self.count_text(len(str(turns)))
                 return list(turns if "role" in turns[0] else as_openai(turns))
@@ -77,6 +76,13 @@ class Cells:
         if count > (limit := self.settings.max_records):
             message = past_limit("the row would have too many records", "max_records", limit)
             raise RequestError(message, code="too_many_records")
+
+    def check_size(self, kept: Sequence[Sequence[Record]]) -> None:
+        """Records share their texts until they are written out, so this has to be known before that."""
+        cells = (cell for records in kept for record in records for cell in record.values())
+        if sum(len(cell) for cell in cells if type(cell) is str) > (limit := self.settings.max_result_bytes):
+            message = past_limit("the row's records have too many bytes", "max_result_bytes", limit)
+            raise RequestError(message, code="result_too_large")
 
     def _behind(self, record: Record) -> Mapping[str, Any]:
         return ChainMap(record, self.inputs) if record else self.inputs  # type: ignore[arg-type]

@@ -55,6 +55,7 @@ class Passage:
         made = operation.apply(row, given, replies) if given else given
         if flow.is_users:
             row.check_records(len(made))
+            row.check_size([made, *(stage["records"] for stage in self._trace or ())])
             dropped = (len(given) - len(made)) * operation.drops
             self.counts.append(Tally(records_in=len(given), records_out=len(made), dropped=dropped))
         elif not self.stage:

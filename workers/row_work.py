@@ -163,9 +163,8 @@ class Workshop:
             check_answers(record["reply"], job.spec.schema)
         reply, vectors = self._dump(record["reply"]), record.get("vectors")
         result = results.succeeded(work.parsed, reply, vectors)
-        size = (
-            None if vectors or job.spec.kind == "stages" else line_bytes(job.id, result, work.row, len(reply))
-        )
+        as_stored = not vectors and job.spec.kind != "stages"
+        size = line_bytes(job.id, result, work.row, len(reply)) if as_stored else None
         views = (
             (name, view(work.parsed, record["reply"])) for name, view in RECIPES[job.spec.kind].views.items()
         )
@@ -186,9 +185,8 @@ def refuse(work: RowWork, error: Exception, stage: int | None = None) -> Outcome
     passage, first = work.passage, lease.shard.stage
     if stage is None:
         stage = passage.stage if passage else first
-    named = (
-        (stage, lease.job.stages[stage].op) if lease.spec.kind == "stages" and not work.parsed.error else None
-    )
+    has_stages = lease.spec.kind == "stages" and not work.parsed.error
+    named = (stage, lease.job.stages[stage].op) if has_stages else None
     result = results.refused(work.parsed, error, lease.source.name, named)
     size = line_bytes(lease.job.id, result, row, len(result.reply()))
     counts = passage.counts_until(stage - first) if passage else ()
@@ -197,10 +195,8 @@ def refuse(work: RowWork, error: Exception, stage: int | None = None) -> Outcome
 
 def _orders(work: RowWork, passage: Passage) -> list[Order]:
     job, stage, length = work.lease.job, passage.stage, _pinned_length(work.lease)
-    seed, row = (
-        job.stages[stage].fields.get("params", {}).get("seed", job.seed),
-        work.parsed.id or work.row.index,
-    )
+    seed = job.stages[stage].fields.get("params", {}).get("seed", job.seed)
+    row = work.parsed.id or work.row.index
     return [
         Order(endpoint, body, seed_of(seed, row, stage, place), job.owner, length, job.times.created_at)
         for place, (endpoint, body) in enumerate(passage.asks())

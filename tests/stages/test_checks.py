@@ -104,3 +104,17 @@ def test_a_row_past_a_limit_fails_alone(settings):
         found = [(body["error"]["stage"], body["error"]["code"]) for body in api.bodies(job)[1:]]
     assert job["request_counts"]["completed"] == 1
     assert found == [(2, "row_too_large"), (1, "too_many_records")]
+
+
+def test_records_that_each_repeat_a_long_text_fail_their_row_before_they_are_written_out(api):
+    whole = {"op": "extract", "column": "q", "pattern": ".+"}
+    [body] = api.bodies(ran(api, whole, split(tokens=100), inputs=[{"q": "x" * 200_000}]))
+    assert "stage 2 (split): the row's records have too many bytes" in body["error"]["message"]
+
+
+def test_half_of_a_surrogate_pair_is_refused_in_a_stage_and_fails_its_row_in_the_input(api):
+    for stage in (generate(system="\ud800"), {"op": "keep", "column": "q", "one_of": ["\ud800"]}):
+        assert "stage 1" in refusal(api.submit(stages=[stage], inputs=ROWS))["message"]
+    last = {"op": "extract", "column": "q", "pattern": "b"}
+    bad, good = api.bodies(ran(api, last, split(), inputs=[{"q": "\ud800b"}, {"q": "a\0b"}]))
+    assert (bad["error"]["stage"], good["records"][0]["chunk"]) == (2, "a\0b")

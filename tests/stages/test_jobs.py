@@ -72,6 +72,14 @@ def test_a_failed_row_names_its_stage_and_a_retry_starts_there(each_database):
     assert "must add the same columns" in refusal(reply)["message"]
 
 
+def test_a_retry_may_leave_out_the_last_stage(api):
+    job = ran(api, generate(), LEVEL, inputs=MIXED)
+    assert (
+        api.bodies(retried(api, job, stages=[generate()]))
+        == api.bodies(ran(api, generate(), inputs=MIXED))[1:2]
+    )
+
+
 def test_a_retrys_params_rerun_only_the_stages_that_they_change(api):
     job = ran(api, split(tokens=4000), generate(1, template="{chunk}{chunk}"), inputs=[{"q": "x" * 3000}])
     assert api.bodies(job)[0]["error"]["stage"] == 2
