@@ -55,12 +55,13 @@ def engine(work: Workload, **options: Any) -> Iterator[Run]:
 def service(work: Workload, *more_flags: str, one_row_jobs: bool = False) -> Iterator[Run]:
     """`batchyard serve`, from the first submission until the last result has been downloaded."""
     import httpx2
+    import pyarrow as pa
+    import pyarrow.parquet as pq
 
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     client = httpx2.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False)
     params = {"max_tokens": work.max_tokens, "temperature": 0} if work.max_tokens else {}
-    params |= {"encoding_format": "base64"} if work.kind == "embedding" else {}  # as the openai package asks
 
     def submit(rows: list[Any]) -> str:
         inputs = [{"input" if work.kind == "embedding" else "messages": row} for row in rows]
@@ -69,7 +70,11 @@ def service(work: Workload, *more_flags: str, one_row_jobs: bool = False) -> Ite
 
     def finish(job: str) -> list[Any]:
         while client.get(f"/v1/jobs/{job}").json()["status"] != "completed":
-            time.sleep(0.2)
+            time.sleep(0.3)
+        if work.kind == "embedding":  # as the manual advises for vectors
+            table = client.get(f"/v1/jobs/{job}/export", params={"format": "parquet"}).content
+            vectors = pq.read_table(pa.BufferReader(table))["embedding"].combine_chunks()
+            return list(vectors.flatten().to_numpy().reshape(len(vectors), -1))
         lines = client.get(f"/v1/jobs/{job}/export", params={"format": "jsonl"}).content.splitlines()
         return [_output(json.loads(line)["response"]["body"]) for line in lines]
 
@@ -98,13 +103,7 @@ def service(work: Workload, *more_flags: str, one_row_jobs: bool = False) -> Ite
 
 
 def _output(body: Any) -> Any:
-    import base64
-    from array import array
-
-    if "choices" in body:
-        return body["choices"][0]["message"]["content"]
-    entry = body["data"][0]
-    return entry.get("logits") or array("f", base64.b64decode(entry["embedding"])).tolist()
+    return body["choices"][0]["message"]["content"] if "choices" in body else body["data"][0]["logits"]
 
 
 @contextmanager
@@ -230,7 +229,7 @@ def take_turn(name: str, work: Workload) -> dict[str, Any]:
 def main(name: str, workload: str, report: str) -> None:
     work, draft = Workload(*json.loads(Path(workload).read_bytes())), Path(f"{report}.draft")
     for _ in sys.stdin:
-        draft.write_text(json.dumps(take_turn(name, work)))
+        draft.write_text(json.dumps(take_turn(name, work), default=lambda vector: vector.tolist()))
         gc.collect()
         draft.replace(report)
 

@@ -1,4 +1,6 @@
-"""Published checkpoints, in float32, against transformers and sentence-transformers."""
+"""Published checkpoints, against transformers and sentence-transformers in float32."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -57,3 +59,17 @@ def test_cross_encoder_scores_equal_transformers():
     requests = [Request(tuple(pair.input_ids), token_type_ids=tuple(pair.token_type_ids)) for pair in pairs]
     scores = [result.values for result in engine.run(requests)]
     np.testing.assert_allclose(scores, [reference_scores(name, request) for request in requests], atol=1e-4)
+
+
+def test_int8_vectors_stay_close():
+    engines = [start_engine("sentence-transformers/all-MiniLM-L6-v2", quantize=how) for how in (None, "int8")]
+    requests = [Request(tuple(engines[0].tokenizer.encode(text))) for text in TEXTS]
+    exact, rounded = (np.array([result.values for result in engine.run(requests)]) for engine in engines)
+    assert all(0.98 < cosine < 0.99999 for cosine in (exact * rounded).sum(1))
+
+
+def test_bfloat16_logprobs_have_the_same_bits_alone_and_together():
+    engine = start_engine("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16", reproducible=True)
+    requests = [greedy(engine.tokenizer.encode(TEXTS[2] + text), 8, logprobs=5) for text in TEXTS]
+    alone = [engine.run([replace(one, scope=str(row))])[0].choices for row, one in enumerate(requests)]
+    assert [result.choices for result in engine.run(requests)] == alone

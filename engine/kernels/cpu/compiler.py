@@ -9,9 +9,9 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
-from torch import Tensor
 
 _SOURCES = Path(__file__).parent
 _ELEMENTS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -28,8 +28,6 @@ _FLAGS = (
     "-fvisibility=hidden",
 )
 
-Argument = Tensor | int | float | None
-
 
 @functools.cache
 def obstacle(dtype: torch.dtype) -> str | None:
@@ -45,17 +43,23 @@ def obstacle(dtype: torch.dtype) -> str | None:
 
 @functools.cache
 def kernel(source: str, name: str, dtype: torch.dtype, **constants: int) -> Callable[..., None]:
-    """A C function that takes tensors as pointers, integers as longs and floats as doubles."""
+    """A C function that takes tensors or None as pointers, integers as longs and floats as doubles."""
     defines = tuple(f"-D{key}={value}" for key, value in {"ELEMENT": _ELEMENTS[dtype], **constants}.items())
     function = getattr(_library(source, defines), name)
 
-    def call(*arguments: Argument) -> None:
+    pointers: list[int] = []
+
+    def call(*arguments: Any) -> None:
         if function.argtypes is None:
             kinds = {int: ctypes.c_long, bool: ctypes.c_long, float: ctypes.c_double}
+            pointers[:] = [at for at, argument in enumerate(arguments) if type(argument) not in kinds]
             function.argtypes = [kinds.get(type(argument), ctypes.c_void_p) for argument in arguments]
-        function(
-            *[argument.data_ptr() if isinstance(argument, Tensor) else argument for argument in arguments]
-        )
+        plain = list(arguments)
+        with torch._C.DisableTorchFunction():  # or `Steady` would be asked about each pointer
+            for at in pointers:
+                if plain[at] is not None:
+                    plain[at] = plain[at].data_ptr()
+        function(*plain)
 
     return call
 
