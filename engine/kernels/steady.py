@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
@@ -41,3 +42,13 @@ class Steady(TorchFunctionMode):
         if (weight, bias) not in self._products:
             self._products[weight, bias] = self._pack(weight.data, None if bias is None else bias.data)
         return self._products[weight, bias](input)
+
+
+def unwatched(function: F) -> F:
+    """For our own code within transformers'. Asking `Steady` about each of its calls would only take time."""
+
+    def direct(*args: Any, **kwargs: Any) -> Any:
+        with torch._C.DisableTorchFunction():
+            return function(*args, **kwargs)
+
+    return cast(F, direct)

@@ -8,6 +8,7 @@ from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ..kernels.interface import Attention, Kernels
+from ..kernels.steady import unwatched
 from .attentions import Mask, read_attention
 from .steps import Now, Obstacle, Step, Survey, on_read
 from .swaps import swap_modules
@@ -73,6 +74,7 @@ class Hooked:
         self._keys.append(keys)
         return self._attend(queries, keys, values)
 
+    @unwatched
     def _attend(self, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, None]:
         call, self._next = self._calls[self._next], self._next + 1
         size, value_size = keys.shape[3], values.shape[3]

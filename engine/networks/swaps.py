@@ -10,6 +10,7 @@ from transformers.integrations.moe import _default_apply_gate
 from transformers.pytorch_utils import Conv1D
 
 from ..kernels.interface import Experts, Gate, Kernels, Norm
+from ..kernels.steady import unwatched
 from .likeness import is_like
 from .linear import Linear
 from .recurrent import GatedDelta, Mamba2
@@ -24,6 +25,7 @@ def swap_modules(parent: nn.Module, kernels: Kernels, now: Now) -> None:
     """One at a time, so that no more than one module's weights are held twice."""
     for name in [name for name, _ in parent.named_children()]:
         if (replacement := _replacement(getattr(parent, name), kernels, now)) is not None:
+            replacement.forward = unwatched(replacement.forward)
             setattr(parent, name, replacement)
         else:
             swap_modules(getattr(parent, name), kernels, now)

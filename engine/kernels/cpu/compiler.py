@@ -55,10 +55,9 @@ def kernel(source: str, name: str, dtype: torch.dtype, **constants: int) -> Call
             pointers[:] = [at for at, argument in enumerate(arguments) if type(argument) not in kinds]
             function.argtypes = [kinds.get(type(argument), ctypes.c_void_p) for argument in arguments]
         plain = list(arguments)
-        with torch._C.DisableTorchFunction():  # or `Steady` would be asked about each pointer
-            for at in pointers:
-                if plain[at] is not None:
-                    plain[at] = plain[at].data_ptr()
+        for at in pointers:
+            if plain[at] is not None:
+                plain[at] = plain[at].data_ptr()
         function(*plain)
 
     return call
