@@ -163,7 +163,8 @@ class PagedStepper:
 
 def _read_tokens(chunks: list[Chunk]) -> list[int]:
     """Those of the step's tokens whose last states a head may read."""
-    read, end = [], 0
+    read: list[int] = []
+    end = 0
     for chunk in chunks:
         start, end = end, end + chunk.end - chunk.start
         read += range(start if chunk.sequence.scores_prompt else end - 1, end)

@@ -10,6 +10,7 @@ import torch
 
 from ..model_info import ModelError, Quantization
 from . import twins
+from .checked import Checked
 from .interface import Kernels
 from .steady import Steady
 
@@ -50,7 +51,9 @@ def choose_kernels(
 
 def choose_steady(device: torch.device, dtype: torch.dtype) -> Steady:
     kernels = choose_kernels(device, dtype, reproducible=True)
-    return Steady(kernels.linear, getattr(kernels, "STEADY", {}))
+    # With a faulty product a GPU's worker has not started, and a CPU's goes on with the twin.
+    linear = Checked(kernels, device, dtype).linear if device.type == "cpu" else kernels.linear
+    return Steady(linear, getattr(kernels, "STEADY", {}))
 
 
 def _with(kernels: ModuleType, **changed: Any) -> Kernels:

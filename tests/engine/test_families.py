@@ -121,7 +121,7 @@ def halved(kernel):
 
 
 def broken(kernel):
-    def launch(*_):
+    def launch(*_, **__):
         raise RuntimeError("no compiler")
 
     return launch
@@ -130,9 +130,9 @@ def broken(kernel):
 @pytest.mark.parametrize(
     ("name", "fault"),
     [
-        *[(name, halved) for name in ("attend", "recur", "convolve", "gate", "normalize_gated")],
+        *[(name, halved) for name in ("attend", "recur", "convolve", "normalize", "normalize_gated")],
         *[(name, broken) for name in ("store", "choose", "linear")],
-        ("experts", lambda kernel: lambda weights: halved(kernel(weights))),
+        ("experts", lambda kernel: lambda weights, how: halved(kernel(weights, how))),
     ],
 )
 def test_a_faulty_kernel_gives_way_to_its_twin_before_any_row_runs(name, fault, monkeypatch, caplog):

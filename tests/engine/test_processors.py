@@ -137,3 +137,11 @@ def test_onednns_products_equal_the_plain_ones():
     """They are private to torch, so a new torch may break them."""
     for x, *layer in layers(torch.float32):
         torch.testing.assert_close(products.pack_onednn(*layer)(x), exactly(x, *layer))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_steady_activations_equal_torchs(dtype):
+    x = torch.linspace(-100, 100, 3 * 1001).view(3, -1).T.to(dtype)
+    for theirs, ours in cpu.STEADY.items():
+        for how in [{}, {"approximate": "tanh"}] if theirs is torch.nn.functional.gelu else [{}]:
+            torch.testing.assert_close(ours(x, **how), theirs(x, **how))
