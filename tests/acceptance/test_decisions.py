@@ -4,12 +4,13 @@ import json
 import re
 
 import batchyard
+import httpx2
 import pandas as pd
 import pytest
 import transformers
 import yaml
-from support.answers import SMOL, serving, user
-from support.commands import EXAMPLES, ROOT, execute, output_of
+from support.answers import SMOL, user
+from support.commands import BATCHYARD, EXAMPLES, ROOT, execute, output_of, running
 
 SST2 = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 QUESTIONS = json.loads((EXAMPLES / "review.questions.json").read_text())
@@ -17,9 +18,18 @@ REVIEWS = pd.read_csv(EXAMPLES / "reviews.csv")
 
 
 @pytest.fixture(scope="module")
-def service(tmp_path_factory):
-    with serving(tmp_path_factory.mktemp("service"), chat=SMOL, sentiment=SST2) as service:
-        yield service
+def url(tmp_path_factory):
+    flags = [f"chat={SMOL}", f"sentiment={SST2}", "--port", 0, "--device", "cpu", "--dtype", "float32"]
+    with running(tmp_path_factory.mktemp("serve"), *BATCHYARD, "serve", *flags) as serve:
+        yield serve.wait_for_line(r"Ready. Dashboard: (\S+)")[1]
+
+
+def post(url, route, body):
+    return (
+        httpx2.post(url.rstrip("/") + route, json=body, timeout=300, trust_env=False)
+        .raise_for_status()
+        .json()
+    )
 
 
 @pytest.fixture(scope="module")
@@ -33,9 +43,9 @@ def in_the_manual(route):
     )
 
 
-def test_the_manuals_request_gets_the_pipelines_answers(service, decide):
+def test_the_manuals_request_gets_the_pipelines_answers(url, decide):
     body = in_the_manual("/v1/systemone")
-    reply, expected = service.post("/v1/systemone", **body), decide(body)
+    reply, expected = post(url, "/v1/systemone", body), decide(body)
     assert reply.keys() == {"model", "answers", "usage"}
     assert reply["answers"] == {
         name: {key: pytest.approx(value, abs=1e-4) for key, value in answer.items()}
@@ -43,8 +53,8 @@ def test_the_manuals_request_gets_the_pipelines_answers(service, decide):
     }
 
 
-def test_the_example_gives_the_pipelines_probabilities_as_columns(service, decide, tmp_path):
-    output_of(execute(tmp_path, EXAMPLES / "decisions.sh", "chat", BATCHYARD_URL=service.url))
+def test_the_example_gives_the_pipelines_probabilities_as_columns(url, decide, tmp_path):
+    output_of(execute(tmp_path, EXAMPLES / "decisions.sh", "chat", BATCHYARD_URL=url))
     rows = pd.read_parquet(tmp_path / "decisions.parquet").to_dict("records")
     assert len(rows) == len(REVIEWS)
     for row in rows:
@@ -55,8 +65,8 @@ def test_the_example_gives_the_pipelines_probabilities_as_columns(service, decid
                 assert row[f"{name}_p_{option}"] == pytest.approx(probability, abs=1e-4)
 
 
-def test_the_example_of_two_prompts_has_the_judge_choose_as_the_pipeline_does(service, decide, tmp_path):
-    output_of(execute(tmp_path, EXAMPLES / "compare_prompts.sh", BATCHYARD_URL=service.url))
+def test_the_example_of_two_prompts_has_the_judge_choose_as_the_pipeline_does(url, decide, tmp_path):
+    output_of(execute(tmp_path, EXAMPLES / "compare_prompts.sh", BATCHYARD_URL=url))
     rows = pd.read_csv(tmp_path / "compared.csv").to_dict("records")
     judge = yaml.safe_load((EXAMPLES / "compare_prompts.yaml").read_text())[-1]
     assert [row["index"] for row in rows] == list(range(6))
@@ -67,8 +77,8 @@ def test_the_example_of_two_prompts_has_the_judge_choose_as_the_pipeline_does(se
         assert row["better_p_patient"] == pytest.approx(expected["probabilities"]["patient"], abs=1e-4)
 
 
-def test_labels_on_a_frame_share_nothing_but_their_names_with_its_columns(service, decide):
-    client, frame = batchyard.Client(service.url), REVIEWS[["text"]].assign(label=7, score=1)
+def test_labels_on_a_frame_share_nothing_but_their_names_with_its_columns(url, decide):
+    client, frame = batchyard.Client(url), REVIEWS[["text"]].assign(label=7, score=1)
     found = client.run(frame, model="chat", labels="good,bad", progress=False)
     assert list(found) == ["text", "label", "score", "error", "output.label", "p_good", "p_bad"]
     choice = {"q": {"type": "choice", "criteria": {"good": None, "bad": None}}}
@@ -80,8 +90,8 @@ def test_labels_on_a_frame_share_nothing_but_their_names_with_its_columns(servic
     assert list(found) == ["text", "label", "score", "error", "output.score"]
 
 
-def test_a_classifier_gives_the_pipelines_labels_with_no_option(service):
-    found = batchyard.Client(service.url).run(REVIEWS[["text"]], model="sentiment", progress=False)
+def test_a_classifier_gives_the_pipelines_labels_with_no_option(url):
+    found = batchyard.Client(url).run(REVIEWS[["text"]], model="sentiment", progress=False)
     assert list(found) == ["text", "error", "score", "logits", "label", "p_NEGATIVE", "p_POSITIVE"]
     classify = transformers.pipeline("text-classification", SST2, device="cpu")
     for row, expected in zip(
@@ -93,15 +103,15 @@ def test_a_classifier_gives_the_pipelines_labels_with_no_option(service):
     assert set(found["label"]) == {"NEGATIVE", "POSITIVE"}
 
 
-def test_a_generated_answer_is_held_to_a_choice_or_a_pattern(service):
+def test_a_generated_answer_is_held_to_a_choice_or_a_pattern(url):
     def answers(**guide):
-        reply = service.post(
-            "/v1/chat/completions", model="chat", messages=user("Name a river."), n=3, **guide
+        reply = post(
+            url, "/v1/chat/completions", {"model": "chat", "messages": user("A river?"), "n": 3} | guide
         )
         return [choice["message"]["content"] for choice in reply["choices"]]
 
     assert set(answers(guided_choice=["Oder", "Ob", "Obra"])) <= {"Oder", "Ob", "Obra"}
     assert all(re.fullmatch(r"\d{3} km", text) for text in answers(structured_outputs={"regex": r"\d{3} km"}))
     body = in_the_manual("/v1/chat/completions")
-    (choice,) = service.post("/v1/chat/completions", **body)["choices"]
+    (choice,) = post(url, "/v1/chat/completions", body)["choices"]
     assert re.fullmatch(body["guided_regex"], choice["message"]["content"])
