@@ -4,4 +4,4 @@
 here=$(dirname "$0")
 
 exec batchyard submit "$here/questions.jsonl" --stages "$here/compare_prompts.yaml" \
-  --param temperature=0 --param max_tokens=48 -o compared.csv "$@"
+  --param temperature=0 --param max_tokens=32 -o compared.csv "$@"
