@@ -97,6 +97,20 @@ def test_a_tokens_norm_is_its_own(kernels, draw):
     assert_rows_stand_alone(lambda x: kernels.normalize(x, norm), draw(9, 100))
 
 
+@pytest.mark.parametrize(
+    ("function", "width", "named"),
+    [
+        (torch.sum, 3, {"dim": -1, "keepdim": True}),
+        (torch.Tensor.mean, 1100, {"dim": (1,), "dtype": torch.float32}),
+        (torch.nn.functional.normalize, 70, {}),
+    ],
+)
+def test_torchs_sums_give_way_to_ones_that_go_row_by_row(kernels, draw, function, width, named):
+    x = draw(6, width)
+    assert_close(assert_rows_stand_alone(lambda x: kernels.STEADY[function](x, **named), x), function(x, **named))
+    assert torch.equal(kernels.STEADY[torch.sum](x), x.sum())
+
+
 def test_a_rows_draw_is_its_own_even_beside_a_penalty(kernels, draw):
     logits = draw(8, 300)
     settings = torch.tensor([(1.5, 0.6, 0.01, -torch.inf)] * 8, device=logits.device)

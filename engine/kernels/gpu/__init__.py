@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import twins
 from ..interface import After, Attention, Choosing, Product, StepTokens
-from . import attention, attention_plans, experts, layers, linear, recurrent, sampling
+from . import attention, attention_plans, experts, layers, linear, recurrent, sampling, sums
 from .tuning import Timer, Tuner, time_on_device
 
 __all__ = ["TritonKernels", "time_on_device"]
@@ -15,6 +15,8 @@ __all__ = ["TritonKernels", "time_on_device"]
 
 class TritonKernels:
     """Given a timer, each kernel's blocks are chosen when it first meets a layer, during start-up."""
+
+    STEADY = sums.STEADY
 
     def __init__(self, reproducible: bool = False, timer: Timer | None = None) -> None:
         self._reproducible = reproducible
