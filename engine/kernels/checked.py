@@ -116,7 +116,7 @@ class Checked:
             ):
                 return True
             fault = "disagrees with plain torch"
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, ModelError):
             raise
         except Exception as error:  # a compiler or a driver may fail in any way
             fault = f"cannot run ({describe(error)})"

@@ -102,6 +102,15 @@ def test_a_step_needs_neither_the_host_nor_the_compiler(step_faults, family):
     assert not step_faults[family], "\n".join(step_faults[family])
 
 
+def test_a_reproducible_step_needs_neither(step_faults):
+    assert not step_faults["reproducible"], "\n".join(step_faults["reproducible"])
+
+
+def test_a_reproducible_step_leaves_no_sum_to_torch(step_faults):
+    assert step_faults["batch sums"] == {family: [] for family in PACKED}
+    assert {"sum", "mean"} < set(step_faults["usual sums"])
+
+
 def test_penalties_and_grammars_never_wait_for_the_device(step_faults):
     assert not step_faults["sampling"], step_faults["sampling"][0]
 

@@ -107,7 +107,9 @@ def test_a_tokens_norm_is_its_own(kernels, draw):
 )
 def test_torchs_sums_give_way_to_ones_that_go_row_by_row(kernels, draw, function, width, named):
     x = draw(6, width)
-    assert_close(assert_rows_stand_alone(lambda x: kernels.STEADY[function](x, **named), x), function(x, **named))
+    assert_close(
+        assert_rows_stand_alone(lambda x: kernels.STEADY[function](x, **named), x), function(x, **named)
+    )
     assert torch.equal(kernels.STEADY[torch.sum](x), x.sum())
 
 

@@ -54,17 +54,18 @@ def report(launch, architecture):
         usage = subprocess.check_output(
             [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True
         )
-        code = subprocess.run(
-            [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name], capture_output=True, text=True, check=True
-        )
+        spilled, code = int(re.search(r"STACK:(\d+)", usage)[1]), ""
+        if spilled:
+            command = [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name]
+            code = subprocess.check_output(command, stderr=subprocess.DEVNULL, text=True)
     layouts = compiled.asm["ttgir"]
     return {
         "kind": kind_of(launch),
         "architecture": architecture,
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),  # bytes for each thread
-        "spills_in_loops": sum(len(re.findall(r"\b(LDL|STL)", loop)) for loop in product_loops(code.stdout)),
+        "spilled": spilled,  # bytes for each thread
+        "spills_in_loops": sum(len(re.findall(r"\b(LDL|STL)", loop)) for loop in product_loops(code)),
         "buffers": min(map(int, re.findall(r"local_alloc : \(\) -> \S+<(\d+)x\w+bf16", layouts)), default=0),
         "products": "tt.dot" in compiled.asm["ttir"],
         # A product that misses the tensor cores keeps a blocked layout.

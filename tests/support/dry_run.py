@@ -23,6 +23,7 @@ from batchyard.engine.cache.memory import Limits
 from batchyard.engine.kernels.gpu import TritonKernels
 from batchyard.engine.kernels.gpu.layers import gate
 from batchyard.engine.kernels.interface import Gate
+from batchyard.engine.kernels.steady import Steady
 from batchyard.engine.kernels.transfers import Download
 from batchyard.engine.loading.loader import Loaded
 from batchyard.engine.model_info import ModelInfo
@@ -131,6 +132,31 @@ class Loading(TorchDispatchMode):
         return operation(*arguments, **named or {})
 
 
+class BatchSums(TorchDispatchMode):
+    """Notes torch's sums of floats whose order CUDA chooses by the size of the batch."""
+
+    NAMES = (
+        "linear", "matmul", "einsum", "mm", "addmm", "bmm", "baddbmm", "sum", "mean", "var", "std", "norm",
+        "linalg_vector_norm", "cumsum", "logsumexp", "index_add", "index_add_", "scatter_add", "scatter_add_",
+    )  # fmt: skip
+
+    def __init__(self):
+        super().__init__()
+        self.seen = set()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), named=None):
+        name, first = operation.overloadpacket.__name__, next(iter(arguments), None)
+        # RoPE's angles are a product with one term.
+        if (
+            name in self.NAMES
+            and torch.is_tensor(first)
+            and first.is_floating_point()
+            and first.shape[-1] > 1
+        ):
+            self.seen.add(name)
+        return operation(*arguments, **named or {})
+
+
 def watched(function):
     def call(*arguments):
         with NoLiterals(), OnDevice():
@@ -142,16 +168,18 @@ def watched(function):
 class DryRun:
     """A model on the meta device. What a graph would capture is watched, and so is the language head."""
 
-    def __init__(self, model, kernels, dtype="bfloat16"):
+    def __init__(self, model, kernels, dtype="bfloat16", steady=None):
         config, self._causal = model.config, is_causal(model.config)
         vocabulary = config.get_text_config().vocab_size
         length = min(getattr(config.get_text_config(), "max_position_embeddings", MAX_LENGTH), 8192)
         self._info = ModelInfo("generation", "", dtype, "packed", length, vocabulary)
         with Loading():
             self._model = PackedModel.build(Loaded(model, self._info), family_of(config), kernels)
+        self._model = self._model.steadied(steady) if steady else self._model
         self._model = replace(self._model, network=watched(self._model.network))
         if self._causal:
-            self._head = watched(language_head(model, kernels))
+            head = language_head(model, kernels)
+            self._head = watched(steady.around(head) if steady else head)
             self._runner = Runner(
                 self._model, self._model.layout.allocate(1024, 16, self._model.device), LIMITS.sequences
             )
@@ -177,10 +205,23 @@ class DryRun:
             self._head(trial.run_paged(self._runner, scheduler, rows).hidden)
 
 
+def dry_run_of(model, reproducible):
+    kernels = TritonKernels(reproducible)
+    return DryRun(model, kernels, steady=Steady(kernels.linear, kernels.STEADY) if reproducible else None)
+
+
+def batch_sums_of(model, reproducible=True):
+    with recorded_launches(), torch.inference_mode():
+        dry = dry_run_of(model, reproducible)
+        with BatchSums() as sums:
+            dry.run([[7] * 3], new_tokens=0)
+    return sorted(sums.seen)
+
+
 def faults_of(model, reproducible=False):
     with recorded_launches() as launches, torch.inference_mode():
         try:
-            dry = DryRun(model, TritonKernels(reproducible))
+            dry = dry_run_of(model, reproducible)
             dry.warm_up()
             warm = set(launches)
             dry.run([[7] * 33])  # Triton specialises on 1 and on multiples of 16
@@ -243,7 +284,11 @@ MISTAKES = {
 }
 
 if __name__ == "__main__":
-    faults = {family: faults_of(small_model(family)) for family in DECODERS | WRAPPERS | UNLISTED | ENCODERS}
+    packed = DECODERS | WRAPPERS | UNLISTED | ENCODERS
+    faults = {family: faults_of(small_model(family)) for family in packed}
+    faults["reproducible"] = faults_of(small_model("gemma4_experts"), reproducible=True)
+    faults["batch sums"] = {family: batch_sums_of(small_model(family)) for family in packed}
+    faults["usual sums"] = batch_sums_of(small_model("gemma4_experts"), reproducible=False)
     faults["sampling"] = faults_of_sampling()
     print(
         json.dumps(faults | {name: faults_of(_with_mistake(mistake)) for name, mistake in MISTAKES.items()})
