@@ -15,6 +15,7 @@ import cProfile
 import json
 import pstats
 import random
+import re
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -77,6 +78,7 @@ class Row(NamedTuple):
 def make_rows(tokenizer: Any, count: int, prompt_tokens: int) -> list[Row]:
     """Of this project's manual."""
     text = "\n".join(path.read_text() for path in sorted((Path(__file__).parents[1] / "docs").glob("*.md")))
+    text = re.sub("<|Question|THE END", "", text)  # no answer meets a stop text
     tokens, words, rng = tokenizer.encode(text, verbose=False), text.split(), random.Random(0)
     words = [word for word in words if word.isascii() and word.rstrip(".,").isalpha()]
     start = LLMatcher(from_tokenizer(tokenizer), GRAMMAR)
