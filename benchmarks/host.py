@@ -195,7 +195,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default=GENERATOR)
     parser.add_argument("--rows", type=int, default=256)
     parser.add_argument("--prompt-tokens", type=int, default=2048)
-    parser.add_argument("--runs", type=int, default=4)
+    parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--profile", choices=CASES, help="show where this case's host time goes")
     options = parser.parse_args()
     torch.set_num_threads(1)
