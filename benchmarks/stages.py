@@ -9,6 +9,7 @@ memory    each process's peak after that job on stand-in engines, and after one 
 
 import argparse
 import json
+import signal
 import statistics
 import sys
 import tempfile
@@ -34,6 +35,7 @@ STAGES = [
     {"op": "embed", "model": "embed", "template": "A: {answer}"},
 ]
 POLL_SECONDS = 0.05
+LOAD_SECONDS = 600  # which may include their download
 
 
 def questions(count: int, first: int = 0) -> list[dict[str, Any]]:
@@ -79,7 +81,7 @@ def as_three(stack: Stack, rows: list[dict[str, Any]]) -> tuple[float, list[str]
 def measure_time(stack: Stack, rows: int, repeats: int) -> None:
     for name, model in MODELS.items():
         stack.start_worker(name, model, "--dtype", "float32", "--memory-fraction", "0.2")
-    stack.wait_until_ready(*MODELS)
+    stack.wait_for(lambda: len(stack.get("/v1/workers")["data"]) == len(MODELS), "the models", LOAD_SECONDS)
     as_one(stack, questions(4, 10_000))
     seconds: dict[Any, list[float]] = {as_one: [], as_three: []}
     same = 0
@@ -121,6 +123,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=4)
     parser.add_argument("--memory-rows", type=int, default=2000, help="for the smaller job")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the stack is stopped too
     for part in [options.only] if options.only else ["time", "memory"]:
         with tempfile.TemporaryDirectory() as folder, Stack(folder) as stack:
             stack.start_api()
