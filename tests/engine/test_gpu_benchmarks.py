@@ -71,6 +71,16 @@ def test_a_reproducible_engine_is_timed_only_if_it_is(benchmark, monkeypatch, na
         next(benchmark.time_engine([name], device="cpu"))
 
 
+def test_a_variant_is_reported_beside_the_workload_that_it_varies(benchmark, monkeypatch, capsys):
+    names = ["8B-short", "8B-sampled"]
+    for name in names:
+        shrink(benchmark, monkeypatch, name)
+    monkeypatch.setattr(benchmark, "apart", lambda _, results, names: results(names, device="cpu"))
+    benchmark.run_part(benchmark.Part("engine", names, 1), 0, benchmark.Ceilings(8e14, 3e12), {})
+    plain, sampled, ratio = capsys.readouterr().out.splitlines()
+    assert [plain.split()[0], sampled.split()[0]] == names and ratio.endswith("times as long as 8B-short")
+
+
 def test_the_plan_holds_each_workload_once_and_after_the_one_that_it_varies(benchmark):
     parts, works = [part.names for part in benchmark.PLAN if part.kind == "engine"], benchmark.WORKLOADS
     order = list(itertools.chain(*parts))

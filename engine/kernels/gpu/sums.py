@@ -46,8 +46,10 @@ def _normalize(input: Tensor, p: float = 2, dim: int = 1, eps: float = 1e-12, ou
 
 # For transformers' routers and norms, and for embeddings. CUDA's softmax and LayerNorm go row by row.
 STEADY: Mapping[Callable[..., Any], Callable[..., Any]] = {
-    **dict.fromkeys((torch.sum, Tensor.sum), functools.partial(_reduce, False)),
-    **dict.fromkeys((torch.mean, Tensor.mean), functools.partial(_reduce, True)),
+    torch.sum: functools.partial(_reduce, False),
+    Tensor.sum: functools.partial(_reduce, False),
+    torch.mean: functools.partial(_reduce, True),
+    Tensor.mean: functools.partial(_reduce, True),
     functional.normalize: _normalize,
 }
 
