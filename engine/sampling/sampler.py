@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.interface import Adjusting, Choosing, Kernels
+from ..kernels.interface import Adjusting, Choosing, Entries, Kernels
 from ..kernels.transfers import Download, upload
 from ..model_info import ModelInfo
 from ..requests import Failed, Logprobs, Sampling
+from ..scheduling.penalties import NO_PENALTIES, Marks, Penalties
 from ..scheduling.sequences import Pending, Sequence
 from ..scheduling.stops import Spellings, StopTexts
 from . import logprobs
 from .grammar import Grammars
-from .penalties import NO_PENALTIES, Marks, Penalties, entries_of
 from .rules import Rules
 
 _Rows = list[tuple[Sequence, Sampling]]
@@ -156,9 +156,9 @@ class Sampler:
                 bans, own = [token for token in forbidden if token < logits.shape[1]], biases[row]
                 biases[row] = Marks([*own.tokens, *bans], [*own.values, *[-math.inf] * len(bans)])
         adjusting = Adjusting(
-            entries_of(biases, device),
-            entries_of([each.repeats for each in penalties], device),
-            entries_of([each.shifts for each in penalties], device),
+            _entries(biases, device),
+            _entries([each.repeats for each in penalties], device),
+            _entries([each.shifts for each in penalties], device),
             *self._grammars.masks([sequence.matcher for sequence, _ in rows], device),
         )
         changes = any(part is not None for part in adjusting)
@@ -170,6 +170,18 @@ def _grammar_failed(sequence: Sequence) -> bool:
         reason = sequence.matcher.get_error().partition("\n")[0]
         sequence.pending.finish(Failed("invalid_grammar", f"the output format cannot be enforced: {reason}"))
     return sequence.pending.closed
+
+
+def _entries(rows: list[Marks], device: torch.device) -> Entries | None:
+    lists = [marks.tokens for marks in rows]
+    if not any(lists):
+        return None
+    tokens, values = bytearray().join(lists), bytearray().join([marks.values for marks in rows])
+    return Entries(
+        upload(list(map(len, lists)), np.int32, device),
+        upload(np.frombuffer(tokens, np.int32), np.int32, device),
+        upload(np.frombuffer(values, np.float32), np.float32, device),
+    )
 
 
 def _choosing(logits: Tensor, rows: _Rows) -> Choosing:

@@ -9,7 +9,7 @@ from ..requests import Choice, Failed, Generated, Logprobs, Request, Result
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-    from ..sampling.penalties import Penalties
+    from .penalties import Penalties
     from .stops import StopTexts
 
 NOT_FINITE = Failed("not_finite", "the model computed NaN or infinity for this input")

@@ -3,11 +3,6 @@
 from array import array
 from collections.abc import Iterable, Sequence
 
-import numpy as np
-import torch
-
-from ..kernels.interface import Entries
-from ..kernels.transfers import upload
 from ..requests import Sampling
 
 
@@ -59,15 +54,3 @@ def _counts_tokens(sampling: Sampling) -> bool:
 
 
 NO_PENALTIES = Penalties(Sampling(0), ())  # stands for a row that has none
-
-
-def entries_of(rows: list[Marks], device: torch.device) -> Entries | None:
-    lists = [marks.tokens for marks in rows]
-    if not any(lists):
-        return None
-    tokens, values = bytearray().join(lists), bytearray().join([marks.values for marks in rows])
-    return Entries(
-        upload(list(map(len, lists)), np.int32, device),
-        upload(np.frombuffer(tokens, np.int32), np.int32, device),
-        upload(np.frombuffer(values, np.float32), np.float32, device),
-    )
