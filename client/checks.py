@@ -118,8 +118,9 @@ def _spelled_out(request: Mapping[str, Any]) -> Mapping[str, Any]:
 
 def _check_params(request: Mapping[str, Any], settings: Settings) -> None:
     params = {name: value for name, value in request.get("params", {}).items() if name != "reward_model"}
-    routes = ENDPOINTS[request["kind"]] if "kind" in request else BODY_TYPES
-    routes = [DECISIONS] if request.get("endpoint") == DECISIONS else routes
+    routes = [*(ENDPOINTS[request["kind"]] if "kind" in request else BODY_TYPES)]
+    if request.get("endpoint") == DECISIONS:
+        routes = [DECISIONS]
     refusals = []
     # The route that knows most of the names has the most useful complaint.
     for route in sorted(routes, key=lambda route: len(params.keys() - BODY_TYPES[route].model_fields.keys())):
