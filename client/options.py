@@ -18,6 +18,7 @@ from pydantic_core import PydanticSerializationError, to_jsonable_python
 
 from ..engine.model_info import Backend, Dtype, EngineOptions, Kind, Quantization
 from ..protocol.bodies import BODY_TYPES
+from ..protocol.errors import RequestError
 from ..protocol.exports import ExportQuery
 from ..protocol.jobs import JobFilter, JobRequest, RetryRequest
 from .errors import OptionError
@@ -227,5 +228,7 @@ def _checked(model: type[Model], values: Mapping[str, Any]) -> Model:
         return model.model_validate(values)
     except ValidationError as error:
         problem = error.errors()[0]
+        if len(problem["loc"]) > 2:  # deep within an option, such as one of `questions`
+            raise OptionError(RequestError.from_pydantic(error.errors()).message) from None
         place = f"`{problem['loc'][0]}`: " if problem["loc"] else ""
         raise OptionError(place + problem["msg"].removeprefix("Value error, ")) from None
