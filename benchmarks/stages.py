@@ -119,9 +119,9 @@ def measure_memory(stack: Stack, rows: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", choices=["time", "memory"])
-    parser.add_argument("--rows", type=int, default=24, help="for the time")
+    parser.add_argument("--rows", type=int, default=16, help="for the time")
     parser.add_argument("--repeats", type=int, default=4)
-    parser.add_argument("--memory-rows", type=int, default=2000, help="for the smaller job")
+    parser.add_argument("--memory-rows", type=int, default=1500, help="for the smaller job")
     options = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the stack is stopped too
     for part in [options.only] if options.only else ["time", "memory"]:
