@@ -154,11 +154,12 @@ def test_errors_and_warnings_name_the_file_and_its_own_line(yard):
 
 
 def test_a_file_that_is_refused_fails_the_job_and_finished_rows_stay(yard):
-    job = submit(yard, rows(6), b"\n")
+    job = submit(yard, rows(6), b"%PDF-1.7\n")
     plan_only(yard, job, 0)
     yard.commit(yard.work(*yard.claim(4)))
     job = plan_only(yard, job, 1)
-    assert (job.status, job.errors[0].message) == ("failed", "part-1.jsonl: the file has no rows")
+    message = "part-1.jsonl: the file is a PDF document, which cannot be read; put its text in JSONL or CSV"
+    assert (job.status, job.errors[0].message) == ("failed", message)
     assert ([line["index"] for line in export(yard, job)], yard.claim()) == ([0, 1, 2, 3], [])
 
 
