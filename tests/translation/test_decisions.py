@@ -1,6 +1,7 @@
 """Decisions and a classifier's labels on tiny models, against transformers' pipelines."""
 
 import json
+import sys
 
 import pytest
 import transformers
@@ -159,3 +160,10 @@ def test_a_classifiers_probabilities_are_the_pipelines(names, problem):
 def test_a_reward_or_a_regression_has_no_label(config):
     (item,) = answering(tiny_model("bert", "reward", **config))("/v1/rewards", input="The river").body["data"]
     assert item.keys() == {"index", "score", "logits"}
+
+
+def test_an_older_transformers_is_named_as_the_cause(monkeypatch):
+    desk = Desk()
+    monkeypatch.setitem(sys.modules, "transformers.decision.template_utils", None)
+    with pytest.raises(RequestError, match="upgrade transformers"):
+        desk.prepare(ROUTE, state="A river", questions={"tone": TONE})
