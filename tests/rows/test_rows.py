@@ -13,7 +13,7 @@ from batchyard.rows.validation import MAX_LISTED_ERRORS, BatchCheck
 from batchyard.settings import Settings
 
 LIMITS = Settings(max_line_bytes=1000)
-CHAT, COMPLETIONS, RESPONSES = ENDPOINTS["generation"]
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 
 
 def turn(role, content):
