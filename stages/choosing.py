@@ -89,7 +89,8 @@ class Vote(Operation[VoteStage]):
         """A null casts no vote, but counts among all. Of equals, the value that came first wins."""
         values = (row.value(record, self.stage.column) for record in records)
         votes = [_ballot(value) for value in values]
-        [(winner, count)] = Counter(filter(None, votes)).most_common(1) or [(None, 0)]
+        commonest = Counter(filter(None, votes)).most_common(1)
+        winner, count = commonest[0] if commonest else (None, 0)
         return [records[votes.index(winner)] | {self.stage.output: count / len(records)}]
 
 

@@ -108,7 +108,7 @@ def blaming(place: int, stage: Stage) -> Iterator[None]:
 def stages_of(request: JobRequest) -> list[Stage] | None:
     """Those that the user wrote, or that `chunk` is short for. None for any other job."""
     if request.chunk is None:
-        return request.stages and with_defaults(as_stored(request.stages), request.params)
+        return with_defaults(as_stored(request.stages), request.params) if request.stages else None
     sizes = {"tokens": request.chunk, "overlap": request.overlap or 0}
     stages = [
         Stage("split", request.model, None, None, {"column": "input", "output": "chunk", **sizes}),
