@@ -45,10 +45,10 @@ class Planners:
         owner, name = (first_pass.IdCheck, "add") if self._kind == "first pass" else (passes, "parse_row")
         read = getattr(owner, name)
 
-        def struck(*arguments):
+        def struck(*arguments, **named):
             if arguments[self._kind == "first pass"].index == row:
                 fault()
-            return read(*arguments)
+            return read(*arguments, **named)
 
         self._yard.expire_leases()
         with self._monkeypatch.context() as patch:
