@@ -48,7 +48,7 @@ class Heading(BaseModel):
         options.pop("seed", None)
         used = (stage.model for stage in stages if stage.model)
         facts = {"options": options, "models": {name: models[name].identity for name in used}}
-        return cls(seed=seed, **json.loads(json.dumps(facts, sort_keys=True)))
+        return cls(seed=seed, **json.loads(json.dumps(facts)))
 
     def line(self) -> bytes:
         return dumps(self.model_dump())
@@ -70,7 +70,9 @@ def _first(earlier: Mapping[str, Any], now: Mapping[str, Any]) -> tuple[str, str
     for name in sorted(
         earlier.keys() | now.keys(), key=lambda name: (name not in ("model", "revision"), name)
     ):
-        if earlier.get(name) != now.get(name):
+        # A question's options and a schema's fields are asked in order. Elsewhere a row's key sees to that.
+        reordered = name == "stages" and json.dumps(earlier.get(name)) != json.dumps(now.get(name))
+        if reordered or earlier.get(name) != now.get(name):
             return name, _shown(earlier.get(name)), _shown(now.get(name))
     return None
 

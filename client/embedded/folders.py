@@ -29,6 +29,7 @@ _FIRST_OPTIONS = {"params": {}, "dry_run": False} | dict.fromkeys(
     ("kind", "input_column", "template", "system", "endpoint")
 )
 _FIRST_FLAGS = ("revision", "dtype", "backend", "max_model_len", "chat_template", "stop_token_ids")
+_ORDERED = ("questions", "schema", "stages")  # the order of their keys changes the answers
 _LABELS = ("name", "metadata")
 
 
@@ -43,6 +44,7 @@ def run_name(order: Order, flags: EngineOptions) -> str:
     ]
     facts += [flags.route] if flags.route else []
     facts += [{"quantize": flags.quantize}] if flags.quantize else []
+    facts += [json.dumps(request[name]) for name in _ORDERED if request.get(name)]
     facts += [order.memo.heading.model_dump()] if order.memo else []
     digest.update(json.dumps(facts, sort_keys=True).encode())
     return digest.hexdigest()[:24]

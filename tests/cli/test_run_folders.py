@@ -43,3 +43,11 @@ def test_only_what_decides_the_answers_changes_the_name(name_of):
     names = {name_of(flags) for flags in others}
     assert len(names) == len(others)
     assert all(len(name) == 24 for name in names)
+
+
+def test_the_order_of_a_questions_options_changes_the_name(name_of, tmp_path):
+    names = set()
+    for options in ("a: null, b: null", "b: null, a: null"):
+        (tmp_path / "questions.yaml").write_text(f"which: {{type: choice, criteria: {{{options}}}}}")
+        names.add(name_of("--questions questions.yaml"))
+    assert [len(name) for name in names] == [24, 24]

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import pytest
 from batchyard.store import models
-from support.local_api import refusal
-from support.staged import ROWS, generate, lines, ran, records
+from support.local_api import jsonl, refusal
+from support.staged import ROWS, SEED, generate, lines, ran, records
 from support.stand_in import StandIn, tokenizer_files
 
 QUESTIONS = {
@@ -60,3 +60,12 @@ def test_as_the_only_stage_it_takes_the_jobs_truncate_and_output_column(api):
 def test_a_mistake_is_refused_with_the_stages_number(api, stages, said):
     models.register(api.database, "raw", replace(StandIn().info, template_hash=None), tokenizer_files())
     assert said in refusal(api.submit(stages=stages, inputs=ROWS))["message"]
+
+
+def test_an_update_is_refused_if_only_the_options_order_has_changed(api):
+    request = {"input_file_id": api.upload(jsonl(ROWS)), "id_column": "id"}
+    memo = api.upload(api.get(f"/v1/jobs/{ran(api, decide(), **request)['id']}/memo").content, "memo")
+    assert ran(api, decide(), memo_file_id=memo, **request)["reused"] == len(ROWS)
+    turned = QUESTIONS | {"tone": {"type": "choice", "criteria": {"calm": "Polite", "rude": None}}}
+    reply = api.submit(stages=[decide(questions=turned)], memo_file_id=memo, params=SEED, **request)
+    assert refusal(reply)["code"] == "memo_differs" and "`stages`" in refusal(reply)["message"]
