@@ -15,7 +15,7 @@ def load(options):
 
     CudaDriver.is_active = staticmethod(lambda: True)
     checked._twins_can_serve = lambda device: False
-    return Engine.load(options, gpu)
+    return Engine.load(options, gpu.TritonKernels(reproducible=False))
 
 
 if __name__ == "__main__":
