@@ -40,7 +40,7 @@ class Engine:
             )
         kernels = kernels or choose_kernels(device, dtype, reproducible, loaded.info.quantize)
         steady = choose_steady(device, dtype) if reproducible else None
-        self.tokenizer = loaded.tokenizer
+        self.tokenizer, self._processor_files = loaded.tokenizer, loaded.sight.files
         # transformers passes token types only where the tokenizer makes them.
         typed = self.tokenizer is None or "token_type_ids" in self.tokenizer.model_input_names
         self._token_types = getattr(loaded.model.config, "type_vocab_size", 0) if typed else 0
@@ -125,7 +125,7 @@ class Engine:
         return Stats(*totals, *self._stepper.occupancy())
 
     def tokenizer_files(self) -> dict[str, bytes]:
-        return saved_files(self.tokenizer)
+        return {**saved_files(self.tokenizer), **self._processor_files}
 
     def _canonical(self, request: Request) -> Request:
         """Without what cannot change the answer, so that requests with equal answers are equal."""

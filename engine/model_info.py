@@ -82,6 +82,9 @@ class ModelInfo:
     set_length: int | None = None  # the operator's length, where that is not the model's own
     own_code: bool = False  # it runs code that it brought
     former_revision: str | None = None  # that of EngineOptions, if it stands for these very files
+    image_placeholder: str | None = None  # what its chat template writes for an image; None if it takes none
+    image_token_id: int | None = None  # of the tokens that an image fills
+    image_tokens: int = 0  # that an image of 640x480 adds to a prompt
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -94,7 +97,10 @@ class ModelInfo:
         return hashlib.sha256(json.dumps(self.identity, sort_keys=True).encode()).hexdigest()[:16]
 
 
-_INCIDENTAL = ("backend", "max_length", "unapplied", "former_revision")  # one model's workers may differ here
+_INCIDENTAL = (
+    *("backend", "max_length", "unapplied", "former_revision"),  # one model's workers may differ here
+    *("image_placeholder", "image_token_id", "image_tokens"),  # these change no answer to text
+)
 
 
 def as_message(role: str, text: str, input_format: InputFormat) -> dict[str, Any]:

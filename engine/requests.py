@@ -9,6 +9,8 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from .pictures import Picture
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -45,6 +47,7 @@ class Request:
     pool_from: int = 0  # leading tokens that an embedding's pooling leaves out
     scope: str = ""  # work is shared only between requests of one scope
     labels: tuple[int, ...] = ()  # tokens whose logits a generation model gives, in place of an answer
+    images: tuple[Picture, ...] = ()  # in turn, they fill the image tokens among `token_ids`
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from ..sampling.rules import Rules
 from . import checkpoint, digest, generation, labels
 from .devices import announce, claim_device, default_dtype
 from .files import ModelFiles
-from .recipe import Recipe, read_recipe
+from .recipe import IMAGE_TEXT, Recipe, read_recipe
+from .sight import Sight, read_sight
 from .transformer import read_transformer
 from .weights import load_weights, stated_dtype, stored_dtype
 
@@ -31,6 +32,7 @@ class Loaded:
     pooler: Pooler | None = None  # None for generation, and for a classifier, which has its own head
     rules: Rules = field(default_factory=Rules)  # a generation model's
     label_ids: tuple[int, ...] = ()  # tokens whose logits it can give without computing the others
+    sight: Sight = field(default_factory=Sight)
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,6 +44,7 @@ class Described:
     info: ModelInfo
     tokenizer: Any
     recipe: Recipe
+    sight: Sight
 
 
 def load(options: EngineOptions) -> Loaded:
@@ -52,7 +55,7 @@ def load(options: EngineOptions) -> Loaded:
         info = replace(info, dtype=default_dtype(stored_dtype(found.files), device))
     announce(options.model, device, info.dtype)
     model = load_weights(found.files, found.config, found.recipe, info.dtype, options.ignore_weights)
-    loaded = Loaded(model.to(device), info, found.tokenizer, found.recipe.pooler)
+    loaded = Loaded(model.to(device), info, found.tokenizer, found.recipe.pooler, sight=found.sight)
     if info.kind != "generation" or not model.can_generate():
         return loaded
     rules = Rules.of(model.generation_config, info.stop_token_ids, info.encoder_decoder)
@@ -79,6 +82,8 @@ def describe(options: EngineOptions, device: torch.device) -> Described:
     classes = getattr(config, "auto_map", None) or files.read_json("tokenizer_config.json").get("auto_map")
     own_code = bool(options.trust_remote_code and classes)
     revision, former_revision = digest.revisions(files, config, tokenizer, own_code, options.former_revision)
+    sight = read_sight(files, config, tokenizer) if kind == "generation" else Sight()
+    recipe = replace(recipe, task=IMAGE_TEXT) if sight.facts else recipe
     info = ModelInfo(
         kind=kind,
         revision=revision,
@@ -93,8 +98,9 @@ def describe(options: EngineOptions, device: torch.device) -> Described:
         own_code=own_code,
         former_revision=former_revision,
         **facts,
+        **sight.facts,
     )
-    return Described(files, config, info, tokenizer, recipe)
+    return Described(files, config, info, tokenizer, recipe, sight)
 
 
 def packed_only(options: EngineOptions) -> str | None:

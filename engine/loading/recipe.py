@@ -18,6 +18,7 @@ from .layers import CAUSAL_LOGITS, SCORES, TOKENS, VECTOR, Layer
 from .transformer import SETTINGS_FILE, USAGE_FILE, Transformer
 
 GENERATION, FEATURES, CLASSIFICATION = "text-generation", "feature-extraction", "sequence-classification"
+IMAGE_TEXT = "image-text-to-text"
 
 _TASKS = {  # what is read from the forward pass unless the files say, and its name among the modules
     FEATURES: ("last_hidden_state", TOKENS),

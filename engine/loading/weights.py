@@ -16,7 +16,7 @@ from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
 from ..model_info import Dtype, ModelError
 from .files import ModelFiles
 from .leftovers import check_leftovers
-from .recipe import CLASSIFICATION, FEATURES, Recipe
+from .recipe import CLASSIFICATION, FEATURES, IMAGE_TEXT, Recipe
 from .transformer import explained
 
 # Where other tools declare a quantisation. transformers reads none of these, and would drop the scales.
@@ -74,6 +74,8 @@ def _auto_class(task: str, config: Any) -> Any:
         return transformers.AutoModelForSequenceClassification
     if task == FEATURES:
         return transformers.AutoModelForTextEncoding if config.is_encoder_decoder else transformers.AutoModel
+    if task == IMAGE_TEXT:
+        return transformers.AutoModelForImageTextToText
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
     name = config.model_type

@@ -21,6 +21,12 @@ def refusal(request: Request, info: ModelInfo, token_types: int) -> Failed | Non
             return Failed(
                 "invalid_request", f"token id {token} is not in the vocabulary of {info.vocab_size:,}"
             )
+    if request.images and info.image_token_id is None:
+        return Failed("invalid_request", "this model takes no images")
+    filled = sum(picture.tokens for picture in request.images)
+    if request.images and (found := ids.count(info.image_token_id)) != filled:
+        message = f"the prompt has {found:,} image tokens, but its images fill {filled:,}"
+        return Failed("invalid_request", f"{message}; take the image token out of its text")
     types = request.token_type_ids
     if types and not (len(types) == len(ids) and min(types) >= 0 and max(types) < token_types):
         return Failed("invalid_request", f"token_type_ids needs one type below {token_types} for each token")
