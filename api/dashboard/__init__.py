@@ -9,7 +9,8 @@ FILES = {path.name: path for path in (Path(__file__).parent / "static").iterdir(
 HEADERS = {
     # The browser itself refuses inline script, other origins, and text assigned as markup.
     "Content-Security-Policy": (
-        "default-src 'self'; base-uri 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'"
+        "default-src 'self'; img-src 'self' blob: data:; base-uri 'none'; frame-ancestors 'none'; "
+        "require-trusted-types-for 'script'"
     ),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",

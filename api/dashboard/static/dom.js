@@ -44,6 +44,8 @@ export const badge = (tone, text) => html(`span.badge.${tone}`, text);
 
 export const empty = (...text) => html("p.empty", text);
 
+export const waiting = (...text) => html("p.waiting", { role: "status" }, text);
+
 // Pairs of a label and a value; those without a value are left out.
 export const list = (style, pairs) =>
   html(
