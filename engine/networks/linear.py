@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ..kernels.fusing import side_by_side
 from ..kernels.interface import After, Kernels
 
 
@@ -15,9 +16,10 @@ class Linear(nn.Module):
         weights = [
             layer.weight.data.T if isinstance(layer, Conv1D) else layer.weight.data for layer in layers
         ]
-        weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         bias = None if layers[0].bias is None else torch.cat([layer.bias.data for layer in layers])
-        self._product = kernels.linear(weight, bias, after)
+        self._product = side_by_side(kernels, weights, bias, after)
+        self._finish = getattr(layers[0], "finish", None)  # sums the ranks' parts, if it is split by inputs
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._product(x)
+        out = self._product(x)
+        return self._finish(out) if self._finish else out
