@@ -9,6 +9,7 @@ from ..formats.shapes import join
 from ..formats.tables import Added, Table
 from ..protocol.exports import OutputOptions
 from ..protocol.strict_json import dumps, load_own
+from ..rows.parsing import ParsedRow
 from ..rows.result_lines import columns_of
 from ..settings import Settings
 from ..stages.cells import Cells
@@ -17,6 +18,14 @@ from ..store.outputs import Fate
 from .columns import JobColumns, columns_of_job
 from .flat import batches, kept_columns
 from .reading import Entry, Results
+
+_UNLIMITED = Settings.model_construct(max_line_bytes=sys.maxsize, max_request_bytes=sys.maxsize)
+
+
+def unlimited_cells(row: ParsedRow) -> Cells:
+    """For making a row's prompts again, whose texts were within the limits when they ran."""
+    assert row.cells is not None
+    return Cells(row, row.cells, _UNLIMITED)
 
 
 def table_of_conversations(results: Results, columns: JobColumns, options: OutputOptions) -> Table:
@@ -58,14 +67,12 @@ def _name(results: Results, options: OutputOptions) -> str:
 def _of_records(results: Results, options: OutputOptions) -> Callable[[Entry], Iterable[dict[str, Any]]]:
     """Each of a job's retries may have templates of its own."""
     answers = {job.number: results.flow(job).answer_of(options) for job in (results.job, *results.retries)}
-    # The texts were within the limits when they ran.
-    settings = Settings.model_construct(max_line_bytes=sys.maxsize, max_request_bytes=sys.maxsize)
 
     def conversations(entry: Entry) -> Iterator[dict[str, Any]]:
         row, conversation = results.parsed(entry), answers[entry.job.number].conversation
-        assert conversation and row.cells is not None
+        assert conversation
         for record in entry.result.values()["added"]:
-            yield {"messages": conversation(Cells(row, row.cells, settings), record)}
+            yield {"messages": conversation(unlimited_cells(row), record)}
 
     return conversations
 

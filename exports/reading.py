@@ -1,7 +1,7 @@
 """A job's results as exports read them: in input order, with one for each row that never ran."""
 
 import heapq
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from operator import attrgetter
@@ -59,6 +59,11 @@ class Results:
 
     def by_seq(self, wanted: Wanted, *, with_rows: bool = False) -> Iterator[Entry]:
         found = outputs.by_seq(self.database, self.job, wanted, with_rows)
+        return (self._entry(self.job, stored) for stored in found)
+
+    def at(self, sizes: Iterable[tuple[int, int]]) -> Iterator[Entry]:
+        """With their rows. Each index comes with about its bytes."""
+        found = outputs.at(self.database, self.job, sizes, with_rows=True)
         return (self._entry(self.job, stored) for stored in found)
 
     def flow(self, job: Job | None = None) -> Flow:

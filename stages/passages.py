@@ -17,7 +17,7 @@ from .records import Ask, Records
 class Passage:
     """If a stage raises, `stage` and `records` are still those that it began with."""
 
-    __slots__ = ("_told", "_trace", "counts", "flow", "records", "remarks", "row", "stage")
+    __slots__ = ("_trace", "counts", "flow", "records", "remarks", "row", "stage", "told")
 
     def __init__(self, flow: Flow, row: Cells, stage: int, saved: bytes | None, traced: bool = False) -> None:
         state: dict[str, Any] = load_own(saved) if saved else {}
@@ -25,7 +25,7 @@ class Passage:
         self.records: Records = state.get("records", [{}])
         self.counts: list[Tally] = []  # of the stages that it has passed here
         self.remarks: list[Remark] = []
-        self._told: list[str] = state.get("told", [])  # codes: a job's warnings count each row once
+        self.told: list[str] = state.get("told", [])  # codes: a job's warnings count each row once
         self._trace: list[Any] | None = state.get("trace", []) if traced and flow.is_users else None
 
     @property
@@ -76,7 +76,7 @@ class Passage:
 
     def saved(self) -> dict[str, Any]:
         """For the worker that goes on with it."""
-        return {"records": self.records, "told": self._told, "trace": self._trace}
+        return {"records": self.records, "told": self.told, "trace": self._trace}
 
     def result(self) -> Record:
         """With the `reply` that is stored, and perhaps its `vectors`."""
@@ -92,6 +92,6 @@ class Passage:
             remark = Remark(remark.code, f"{stage_name(self.stage, stage.op)}: {remark.message}")
         elif stage.param:
             remark = Remark(f"scoring_{remark.code}", f"for the reward model, {remark.message}")
-        if remark.code not in self._told:
-            self._told.append(remark.code)
+        if remark.code not in self.told:
+            self.told.append(remark.code)
             self.remarks.append(remark)

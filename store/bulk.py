@@ -77,10 +77,23 @@ def _insert_on_sqlite(table: str, names: tuple[str, ...], count: int, skip_taken
     return f"INSERT {'OR IGNORE' * skip_taken} INTO {table} ({quoted}) VALUES {','.join([record] * count)}"
 
 
-def fetch(connection: Connection, table: Table, group: int, places: Sequence[int]) -> dict[int, Any]:
-    """The records by their place."""
-    group_column, place = table.primary_key.columns
-    query = select(table).where(group_column == group)
+def fetch(
+    connection: Connection,
+    table: Table,
+    group: int,
+    places: Sequence[int],
+    only: Sequence[str] = (),
+    by: str | None = None,
+) -> dict[int, Any]:
+    """The records by their place: whole, or their key and `only` some columns.
+
+    With `only`, the places may be those of another indexed column, `by`.
+    """
+    group_column, own_place = table.primary_key.columns
+    place = table.c[by or own_place.name]
+    query = (select(group_column, place, *table.c[*only]) if only else select(table)).where(
+        group_column == group
+    )
     if connection.dialect.name == "sqlite":
         query = query.where(place.in_(places))
     else:

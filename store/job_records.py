@@ -11,6 +11,7 @@ from ..protocol.errors import LineError
 from ..protocol.states import Status
 from ..protocol.warnings import JobWarning
 from ..rows.spec import JobSpec, Stage
+from .label_counts import LabelCounts
 from .step_times import StepTimes
 
 CALL_TIER = -(2**30)  # somebody is waiting on the line
@@ -72,6 +73,7 @@ class Output:
     failed_bytes: int = 0
     reused: int = 0  # rows that a memo answered
     times: Mapping[str, StepTimes] = field(default_factory=dict)  # of a trial, by model
+    labels: LabelCounts | None = field(default_factory=dict)  # None if it began before they were counted
 
     def dump(self) -> dict[str, Any]:
         surveys = {view: survey.dump() for view, survey in self.surveys.items()}
@@ -81,13 +83,15 @@ class Output:
             "failed_bytes": self.failed_bytes,
             "reused": self.reused,
             "times": self.times,
+            "labels": self.labels,
         }
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> Self:
         surveys = {view: Survey.load(survey) for view, survey in stored["surveys"].items()}
         times = {model: StepTimes(*sums) for model, sums in stored.get("times", {}).items()}
-        return cls(surveys, stored["completed_bytes"], stored["failed_bytes"], stored.get("reused", 0), times)
+        sizes = stored["completed_bytes"], stored["failed_bytes"]
+        return cls(surveys, *sizes, stored.get("reused", 0), times, stored.get("labels"))
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,8 @@ class Finished:
     result: RowResult
     line_bytes: int | None  # None if it has vectors or records
     views: Mapping[str, Mapping[str, Any]]  # its cells in each view of the job, for their surveys
+    labels: Sequence[tuple[str, str | None]] = ()  # for `LabelCounts`
+    cut: str | None = None  # as in `tables.results`
 
 
 @dataclass(slots=True)

@@ -4,7 +4,7 @@ Sizes are read before values, so that a page is bounded in bytes. No connection 
 """
 
 from bisect import bisect_right
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from enum import Enum, auto
 from itertools import groupby
 from operator import itemgetter
@@ -65,10 +65,9 @@ def by_seq(database: Database, job: Job, wanted: Wanted, with_rows: bool = False
     if wanted.row is not None:
         query = query.where(results.c.index == wanted.row)
     with database.read() as connection:
-        sizes = connection.execute(query.order_by(results.c.seq if seqs.step > 0 else results.c.seq.desc()))
-        pages, numbered = [*bulk.pages((index, size) for index, size in sizes)], _numbered(connection, job)
-    for page in pages:
-        yield from _load(database, job, numbered, page, with_rows)
+        found = connection.execute(query.order_by(results.c.seq if seqs.step > 0 else results.c.seq.desc()))
+        sizes = [(index, size) for index, size in found]
+    yield from at(database, job, sizes, with_rows)
 
 
 def in_input_order(
@@ -80,7 +79,7 @@ def in_input_order(
 ) -> Iterator[Stored]:
     """Results later than `job` are left out."""
     with database.read() as connection:
-        numbered = _numbered(connection, job)
+        numbered = numbered_sources(connection, job)
     for source in numbered:
         start = source.start or 0
         for low, high in bulk.spans(
@@ -94,10 +93,18 @@ def in_input_order(
     jobs.get(database, job.owner, job.id)
 
 
+def at(database: Database, job: Job, sizes: Iterable[tuple[int, int]], with_rows: bool) -> Iterator[Stored]:
+    """The rows with these indices, each of which comes with about its bytes."""
+    with database.read() as connection:
+        every = numbered_sources(connection, job)
+    for page in bulk.pages(sizes):
+        yield from _load(database, job, every, page, with_rows)
+
+
 def sizes_in_order(database: Database, job: Job) -> Iterator[tuple[int, int]]:
     """Each row's index, and the bytes that are stored of it."""
     with database.read() as connection:
-        numbered = _numbered(connection, job)
+        numbered = numbered_sources(connection, job)
     for source in numbered:
         start = source.start or 0
         fates = set(Fate) if job.last_seq < job.total else {Fate.SUCCEEDED, Fate.FAILED}
@@ -107,7 +114,7 @@ def sizes_in_order(database: Database, job: Job) -> Iterator[tuple[int, int]]:
             yield from sizes
 
 
-def _numbered(connection: Connection, job: Job) -> list[Source]:
+def numbered_sources(connection: Connection, job: Job) -> list[Source]:
     return [source for source in sources.of_job(connection, job.number) if source.start is not None]
 
 
@@ -138,7 +145,9 @@ def _load(
     with database.read() as connection:
         found = bulk.fetch(connection, results, job.number, indices)
         answers = {index: RowResult(*_RESULT(record)) for index, record in found.items()}
-        needed = {at for at in indices if with_rows or at not in answers or answers[at].columns is None}
+        needed = {
+            index for index in indices if with_rows or index not in answers or answers[index].columns is None
+        }
         inputs: dict[int, Row] = {}
         for place, group in groupby(sorted(needed), places.__getitem__):
             positions = [index - starts[place] for index in group]
