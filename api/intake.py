@@ -18,7 +18,7 @@ from ..protocol.jobs import RetryRequest
 from ..protocol.states import Status
 from ..protocol.warnings import Warnings
 from ..rows.lines import Row
-from ..rows.spec import Stage
+from ..rows.spec import JobSpec, Stage
 from ..settings import MIB, Settings
 from ..store import jobs, models, plans, sources
 from ..store.database import Database
@@ -45,7 +45,7 @@ class Intake:
 
     def submit(self, new: NewJob, inline_rows: Sequence[bytes] = ()) -> Job:
         """Commit the job with its rows, or with none if they are in files, and then tell whoever is next."""
-        live_workers = [self._require(stage) for stage in new.stages if stage.model]
+        live_workers = self.require_models(new.stages)
         chosen = new.spec.chosen(len(inline_rows))
         given = [Waiting(Row(index, index + 1, inline_rows[index])) for index in chosen]
         small = 0 < len(given) <= SMALL_JOB_ROWS and sum(map(len, inline_rows)) <= SMALL_JOB_BYTES
@@ -90,20 +90,12 @@ class Intake:
             sort_keys=True,
         )
         digest = hashlib.sha256(asked.encode()).hexdigest() if key else None
-        old = jobs.get(self.database, owner, job_id)
-        if old.spec.kind == "stages":
-            spec, stages = restaged(self.settings, self.database, old, changes)
-        else:
-            spec, stages = changed(old, changes, self.settings.max_n)
-        for stage in stages:
-            if stage.param in changes.params:
-                self._require(stage)
+        spec, stages = self.revised(jobs.get(self.database, owner, job_id), changes)
         with self.database.write() as connection:
             old = jobs.find(connection, owner, job_id, lock=True)
             if earlier := jobs.repeated(connection, owner, key, digest):
                 return earlier
-            if obstacle := _obstacle_to_retry(old):
-                raise RequestError(f"{old.id} {obstacle}", code="nothing_to_retry")
+            check_retry(old)
             self._check_room(connection, owner, old.total - old.completed)
             terms = replace(
                 old.terms, retry_of=old.id, output_url=None, tier=tier_of(old.terms.priority, outranks)
@@ -115,6 +107,18 @@ class Intake:
         self._announce(job)
         log.info("job accepted", extra={"job": job.id, "owner": job.owner, "model": job.spec.model})
         return job
+
+    def revised(self, old: Job, changes: RetryRequest) -> tuple[JobSpec, Sequence[Stage]]:
+        """What a retry of `old` runs."""
+        if old.spec.kind == "stages":
+            spec, stages = restaged(self.settings, self.database, old, changes)
+        else:
+            spec, stages = changed(old, changes, self.settings.max_n)
+        self.require_models([stage for stage in stages if stage.param in changes.params])
+        return spec, stages
+
+    def require_models(self, stages: Sequence[Stage]) -> list[int]:
+        return [self._require(stage) for stage in stages if stage.model]
 
     def close(self) -> None:
         self._tickets.close()
@@ -165,6 +169,11 @@ class Intake:
 def tier_of(priority: int, outranks: bool) -> int:
     """Only the priorities of a key that outranks others count beyond its owner's own jobs."""
     return -priority if outranks else 0
+
+
+def check_retry(job: Job) -> None:
+    if obstacle := _obstacle_to_retry(job):
+        raise RequestError(f"{job.id} {obstacle}", code="nothing_to_retry")
 
 
 def _obstacle_to_retry(job: Job) -> str | None:

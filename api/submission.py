@@ -67,6 +67,14 @@ def submit(
         with service.database.read() as connection:
             if earlier := jobs.repeated(connection, owner, key, request_hash):
                 return earlier
+    new, rows = new_job(service, owner, request, outranks)
+    return service.intake.submit(replace(new, idempotency_key=key, request_hash=request_hash), rows)
+
+
+def new_job(
+    service: Service, owner: str, request: JobRequest | BatchRequest, outranks: bool = False
+) -> tuple[NewJob, list[bytes]]:
+    """With its inline rows. Nothing is stored yet."""
     if request.webhook_url is not None:
         check_url(request.webhook_url, service.settings.webhook_allow)
     urls: dict[str, Any] = {}
@@ -76,16 +84,10 @@ def submit(
         spec, rows = _batch_spec(service, request, file), []
         stages, sources = stages_for(spec.kind, spec.model, {}), [NewSource(file.filename, file.id)]
     else:
-        file_ids = request.input_file_ids or (
-            [] if request.input_file_id is None else [request.input_file_id]
-        )
-        uploads = [_input_file(service, owner, file_id) for file_id in file_ids]
-        (spec, stages), rows = _job_spec(service, spelled_out(request)), _inline_rows(service, request)
+        sources, warnings = sources_of(service, owner, request)
+        (spec, stages), rows = _job_spec(service, spelled_out(request)), inline_rows(service, request)
         check_inline(service.settings, spec, stages, rows)
-        sources = [_source(service, file, several=len(uploads) > 1) for file in uploads]
         urls = request.model_dump(include={"input_url", "output_url"})
-        if request.input_url is not None:
-            sources, warnings = sources_at(service.settings, request.input_url)
         if request.output_url is not None:
             check_folder(service.settings, request.output_url)
     window, output_lifetime = request.completion_window, request.output_expires_after
@@ -101,12 +103,18 @@ def submit(
         **urls,
     )
     spec = replace(spec, refused_rows_in_output=service.settings.refused_rows_in_output)
-    new = NewJob(
-        owner, spec, stages, terms, sources, window_seconds(window) if window else None, key, request_hash
-    )
+    new = NewJob(owner, spec, stages, terms, sources, window_seconds(window) if window else None)
     if spec.memo_file_id is not None:
         new = _following_memo(service, new, spec.memo_file_id)
-    return service.intake.submit(replace(new, warnings=warnings), rows)
+    return replace(new, warnings=warnings), rows
+
+
+def sources_of(service: Service, owner: str, request: JobRequest) -> tuple[list[NewSource], list[JobWarning]]:
+    if request.input_url is not None:
+        return sources_at(service.settings, request.input_url)
+    file_ids = request.input_file_ids or ([] if request.input_file_id is None else [request.input_file_id])
+    uploads = [_input_file(service, owner, file_id) for file_id in file_ids]
+    return [_source(service, file, several=len(uploads) > 1) for file in uploads], []
 
 
 def _digest(request: Submission) -> str:
@@ -115,7 +123,7 @@ def _digest(request: Submission) -> str:
     return hashlib.sha256(json.dumps(fields, sort_keys=True, default=dict).encode()).hexdigest()
 
 
-def _inline_rows(service: Service, request: JobRequest) -> list[bytes]:
+def inline_rows(service: Service, request: JobRequest) -> list[bytes]:
     inputs, limit = request.inputs or [], service.settings.max_inline_rows
     if len(inputs) > limit:
         message = past_limit("`inputs` has too many rows, so upload a file", "max_inline_rows", limit)
