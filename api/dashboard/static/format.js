@@ -23,3 +23,26 @@ export const moment = (seconds) =>
     hour: "2-digit",
     minute: "2-digit",
   });
+
+// A score or a probability, short enough for a table.
+export const decimal = (value) => String(Number(value.toPrecision(Math.abs(value) < 1000 ? 4 : 7)));
+
+// Only none is 0%, and only all is 100%.
+export function percent(share) {
+  if (share > 0 && share < 0.001) return "under 0.1%";
+  if (share > 0.999 && share < 1) return "over 99.9%";
+  return share.toLocaleString("en", { style: "percent", maximumFractionDigits: 1 });
+}
+
+// Rising numbers, each with as many digits as it takes to tell them all apart.
+export function apart(values) {
+  const largest = Math.max(...values.map(Math.abs));
+  const notation = largest < 1e-4 || largest >= 1e12 ? "scientific" : "standard";
+  const whole = notation === "standard" ? Math.ceil(Math.log10(largest + 1)) : 0;
+  for (let digits = Math.max(3, whole); ; digits++) {
+    const texts = values.map((value) =>
+      value.toLocaleString("en", { notation, maximumSignificantDigits: digits }),
+    );
+    if (new Set(texts).size === texts.length || digits >= 17) return texts;
+  }
+}
