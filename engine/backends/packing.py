@@ -56,7 +56,7 @@ def pack_chunks(chunks: list[Chunk], layout: Layout, tilings: Tilings) -> list[S
         if kind not in tiles:
             tiles[kind] = _cut(spans, page_lists, size, kind.window, tilings[kind])
         slots = pages[own_pages] * size + positions % size
-        batches.append(StepTokens._make([*common, *_tensors(slots, pages), *tiles[kind]]))
+        batches.append(StepTokens(*common, *_tensors(slots, pages), *tiles[kind]))
     return batches
 
 
@@ -98,7 +98,7 @@ def pack_whole(
     tiles = {
         kind: _tiles(spans, prompt_tiles(spans, how), _NO_TILES, _NOTHING) for kind, how in tilings.items()
     }
-    return [StepTokens._make([*common, *tiles[kind]]) for kind in layout.tables]
+    return [StepTokens(*common, *tiles[kind]) for kind in layout.tables]
 
 
 def send(batches: list[StepTokens], device: torch.device) -> list[StepTokens]:
