@@ -11,6 +11,7 @@ from torch.utils import _pytree as trees
 from ..model_info import ModelError
 from . import twins
 from .interface import Adjusting, After, Choosing, Entries, Experts, Kernels, Mixture, Product
+from .low_rank import Correction, Terms, examples
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,9 @@ class Checked:
         self, kernels: Kernels, device: torch.device, dtype: torch.dtype, quantized: bool = False
     ) -> None:
         self.tiling = kernels.tiling
-        self._trusted = {name: getattr(kernels, name) for name in (*_STEPWISE, "linear", "experts")}
+        self._trusted = {
+            name: getattr(kernels, name) for name in (*_STEPWISE, "linear", "experts", "low_rank")
+        }
         self._device, self._dtype = device, dtype
         self._tolerance = 1e-3 if dtype == torch.float32 else 4e-2  # of the largest value
         self._tolerance = 0.2 if quantized else self._tolerance  # which still finds a wrong layout
@@ -60,6 +63,12 @@ class Checked:
 
         mixture: Mixture = self._packed("experts", (weights,), inputs)
         return mixture
+
+    def low_rank(self, terms: Terms, after: After = None) -> Correction:
+        correction: Correction = self._packed(
+            "low_rank", (terms, after), lambda: examples(terms, self._random)
+        )
+        return correction
 
     def try_choosing(self, vocabulary: int) -> None:
         settings = torch.tensor([[0, 1, 0, -torch.inf], [1, 1, 0, -torch.inf], [0.7, 0.8, 0.05, 1]])
@@ -93,9 +102,11 @@ class Checked:
 
         def ours() -> list[Tensor]:
             made.append(self._trusted[name](*weights))
-            return [made[0](*example) for example in examples]
+            return [made[0](*_copied(example)) for example in examples]
 
-        return made[0] if self._compare(name, ours, [twin(*example) for example in examples]) else twin
+        return (
+            made[0] if self._compare(name, ours, [twin(*_copied(example)) for example in examples]) else twin
+        )
 
     def _is_new(self, name: str, arguments: tuple[Any, ...]) -> bool:
         shapes = (

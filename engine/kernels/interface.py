@@ -8,6 +8,8 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .low_rank import Correction, Terms
+
 MAX_PARTS = 16  # pieces in which one decoded token's attention may be computed
 NO_STATE = -1  # in place of a state's slot: start from zeros, or keep nothing
 
@@ -121,6 +123,7 @@ class StepTokens(NamedTuple):
     parts: Tensor  # [decoded tokens], which come first: how many parts each has, 0 if it is whole
     # Spans, wide tiles and narrow tiles in use. A graph fixes the shapes above, so these are what counts.
     counts: Tensor
+    adapters: Tensor = torch.empty(0, dtype=torch.int32)  # [tokens] each one's adapter; 0 is the model itself
 
 
 class Entries(NamedTuple):
@@ -158,6 +161,9 @@ class Kernels(Protocol):
 
     def experts(self, weights: Experts) -> Mixture:
         """Each token's chosen experts' outputs, summed by their shares."""
+
+    def low_rank(self, terms: Terms, after: After = None) -> Correction:
+        """Adds the terms of each row's adapter to a product, and then applies the activation."""
 
     def normalize(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
         """Normalise [tokens, width]. Given a residual, add x to it in place and normalise the sum."""

@@ -27,6 +27,7 @@ from .interface import (
     StepTokens,
     Tiling,
 )
+from .low_rank import Correction, Terms, add_terms
 
 
 def tiling(heads: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tiling:
@@ -78,6 +79,10 @@ def followed(product: Product, after: After, gate: Callable[[Tensor, Gate], Tens
     if isinstance(after, Gate):
         return lambda x: gate(product(x.reshape(-1, x.shape[-1])), after).view(*x.shape[:-1], -1)
     return (lambda x: functional.gelu(product(x))) if after else product
+
+
+def low_rank(terms: Terms, after: After = None) -> Correction:
+    return lambda out, x, adapters: followed(lambda own: add_terms(terms, own, x, adapters), after)(out)
 
 
 def experts(

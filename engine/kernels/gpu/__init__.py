@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import twins
 from ..interface import After, Attention, Choosing, Product, StepTokens
-from . import attention, attention_plans, experts, layers, linear, recurrent, sampling, sums
+from . import attention, attention_plans, experts, layers, linear, low_rank, recurrent, sampling, sums
 from .tuning import Timer, Tuner, time_on_device
 
 __all__ = ["TritonKernels", "time_on_device"]
@@ -25,6 +25,7 @@ class TritonKernels:
         self.normalize, self.normalize_gated = layers.normalize, layers.normalize_gated
         self.rotate, self.gate, self.store = layers.rotate, layers.gate, layers.store
         self.adjust = twins.adjust
+        self.low_rank = low_rank.low_rank
         self.tiling = functools.partial(attention_plans.tiling, reproducible=reproducible)
         self.experts = functools.partial(experts.experts, tuner=self._tuner)
         self.convolve = functools.partial(recurrent.convolve, reproducible=reproducible)
