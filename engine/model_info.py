@@ -35,6 +35,7 @@ class EngineOptions:
     stop_token_ids: tuple[int, ...] = ()  # beside the model's own
     trust_remote_code: bool = False
     route: str | None = None  # sentence-transformers' `task`, for a model that treats queries differently
+    lora: tuple[tuple[str, str], ...] = ()  # each adapter's name, and its folder or hub name
     ignore_weights: tuple[str, ...] = ()  # patterns for stored weights that may stay unused
     memory_fraction: float = 0.9  # of a GPU's memory, weights included; on a CPU, scales the KV cache
     eager: bool = False  # no CUDA graphs

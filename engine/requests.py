@@ -48,6 +48,7 @@ class Request:
     scope: str = ""  # work is shared only between requests of one scope
     labels: tuple[int, ...] = ()  # tokens whose logits a generation model gives, in place of an answer
     images: tuple[Picture, ...] = ()  # in turn, they fill the image tokens among `token_ids`
+    adapter: str | None = None  # one of `EngineOptions.lora`, in place of the model itself
 
 
 @dataclass(frozen=True)
