@@ -130,6 +130,7 @@ jobs = Table(
     Index(None, "owner", "id"),
     Index(None, "status", "ended_at"),
     _partial_index("ix_jobs_deleted", "deleted", where="deleted"),
+    _partial_index("ix_jobs_retries", "retry_of", where="retry_of IS NOT NULL"),
     sqlite_autoincrement=True,  # a deleted job's number is never used again
 )
 
@@ -202,8 +203,12 @@ results = Table(
     Column("columns", LargeBinary),
     _required("body", LargeBinary),
     Column("vectors", LargeBinary),
+    Column("cut", Escaped),  # "answer" or "input", if a limit on length shortened one
     Index(None, "job", "seq"),
     _partial_index("ix_results_failed", "job", "index", where="cause IS NOT NULL"),
+    # For the same rows. Its condition is worded otherwise, so that no query takes it for the one above.
+    _partial_index("ix_results_causes", "job", "cause", "index", where="status_code <> 200"),
+    _partial_index("ix_results_cut", "job", "index", where="cut IS NOT NULL"),
 )
 
 shards = Table(
