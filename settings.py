@@ -76,6 +76,11 @@ class Settings(BaseSettings):
     held_bytes: PositiveInt = 48 * MIB  # of rows, in one worker
     retention_days: PositiveFloat | None = None  # unset: keep jobs and files until they are deleted
 
+    # Models on demand
+    turn_seconds: PositiveFloat | None = None  # unset: 300, or ten times the model's load
+    unload_seconds: PositiveFloat = 300
+    load_timeout_seconds: PositiveFloat = 3600
+
     # Buckets and shared folders
     storage_roots: Annotated[CommaSeparated, AfterValidator(_check_roots)] = ()
     part_bytes: int = Field(128 * MIB, gt=0, le=2 * GIB)  # S3 moves an object of up to 5 GB

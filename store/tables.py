@@ -80,6 +80,34 @@ workers = Table(
     _required("expires_at", Double),  # the worker counts as live until then
     _required("stats", Json),  # a store.workers.WorkerStats
     _required("max_length", Integer, server_default="0"),  # what this worker can hold
+    _required("on_demand", Boolean, server_default=false()),  # it lets go of a model that is removed
+)
+
+# The models that are loaded on demand. An adapter is loaded with its base, and has its options.
+listings = Table(
+    "listings",
+    metadata,
+    Column("name", Escaped, _belongs_to("models.name"), primary_key=True),
+    _required("base", Escaped),  # its own name, unless it is an adapter
+    _required("options", Json),  # EngineOptions, without adapters
+    Column("adapter", Escaped),  # its path
+    _required("loaded", Boolean),  # by some worker, ever; until then its dtype and length are provisional
+    _created_at(),
+    _required("served_at", Double, default=0),  # when a worker last had it
+    Column("error", Escaped),  # why its last load failed
+    _required("retry_at", Double, default=0),  # when that worker may try again
+)
+
+# The workers that load on demand. While one has a model, it is in `workers` too.
+standbys = Table(
+    "standbys",
+    metadata,
+    Column("id", Escaped, primary_key=True),
+    _required("host", Escaped),
+    _required("pid", Integer),
+    Column("loading", Escaped),  # the listing that it is loading, or is about to
+    _counter("loads"),
+    _required("expires_at", Double),
 )
 
 jobs = Table(
