@@ -2,21 +2,35 @@
 
 import contextlib
 import json
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 from huggingface_hub import errors, hf_hub_download
 
+from ..adapters.settings import SETTINGS_FILE, Settings
 from ..model_info import EngineOptions, ModelError
 from .modules import list_modules
 
-_TOP_FILES = ("config.json", "modules.json", "adapter_config.json")
+_TOP_FILES = ("config.json", "modules.json", SETTINGS_FILE)
+_WHOLE_WEIGHTS = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin")
+
+
+def base_of(adapter: str) -> str | None:
+    """The model that an adapter says it was trained on."""
+    return ModelFiles(EngineOptions(adapter), on_its_own=True).adapter_settings().base
 
 
 class ModelFiles:
-    """A file is looked for beside the transformer's weights, unless another `folder` is named."""
+    """A file is looked for beside the transformer's weights, unless another `folder` is named.
 
-    def __init__(self, options: EngineOptions) -> None:
+    An adapter has its base's files, where it lacks its own. Unless `base` is given, that is the one it names.
+    """
+
+    def __init__(
+        self, options: EngineOptions, base: "ModelFiles | None" = None, on_its_own: bool = False
+    ) -> None:
+        self.base: ModelFiles | None = None
         self.name = options.model
         self._trusted = options.trust_remote_code
         self.folder = Path(self.name) if Path(self.name).is_dir() else None
@@ -25,10 +39,15 @@ class ModelFiles:
         self.commit = None if self.folder else self._first_download(options.revision).parent.name
         self.modules = list_modules(self.read_json, options)
         self.subfolder = self.modules[0].path if self.modules else ""
-        if self.modules and self.modules[0].name != "Transformer" and not self.find("config.json"):
+        self.adapter = self.adapter_settings() if base or self.find(SETTINGS_FILE) else None
+        self._own_modules = bool(self.modules)
+        if on_its_own:
+            return
+        if self.adapter:
+            self.base = base or self._named_base(self.adapter, options)
+            self.modules = self.modules or self.base.modules
+        elif self.modules and self.modules[0].name != "Transformer" and not self.find("config.json"):
             raise self.refusal(f"the module {self.modules[0].name}")
-        if self.find("adapter_config.json"):  # which transformers passes over, unless peft is installed
-            raise self.refusal("a peft adapter (adapter_config.json)", "merge it into its base model")
         if not self.find("config.json"):
             raise ModelError(f"{self.name} has no config.json; give a folder that save_pretrained wrote")
 
@@ -38,6 +57,13 @@ class ModelFiles:
         return {"revision": self.commit, "subfolder": self.subfolder, "trust_remote_code": self._trusted}
 
     def find(self, name: str, folder: str | None = None) -> Path | None:
+        if self.base and (name, folder) == ("config.json", None):
+            return self.base.find(name)
+        path, of_modules = self.find_own(name, folder), folder is not None or name.startswith("sentence_")
+        inherited = self.base and not path and not (of_modules and self._own_modules)
+        return self.base.find(name, folder) if self.base and inherited else path
+
+    def find_own(self, name: str, folder: str | None = None) -> Path | None:
         name = str(PurePosixPath(self.subfolder if folder is None else folder, name))
         if self.folder:
             if not (path := self.folder / name).is_file():
@@ -51,7 +77,37 @@ class ModelFiles:
 
     def read_json(self, name: str, folder: str | None = None) -> Any:
         """The file's content, or {} if the model has no such file."""
-        path = self.find(name, folder)
+        return self._parsed(self.find(name, folder), name)
+
+    def read_own_json(self, name: str) -> Any:
+        return self._parsed(self.find_own(name), name)
+
+    def adapter_settings(self) -> Settings:
+        if not self.find_own(SETTINGS_FILE):
+            raise ModelError(
+                f"{self.name} has no {SETTINGS_FILE}; give a folder that peft saved an adapter in"
+            )
+        return Settings.read(self.name, self.read_own_json(SETTINGS_FILE))
+
+    def _named_base(self, adapter: Settings, options: EngineOptions) -> "ModelFiles":
+        remedy = f"serve its base, with --lora NAME={self.name}"
+        if self.find("config.json") and any(map(self.find, _WHOLE_WEIGHTS)):  # it may be merged already
+            raise ModelError(
+                f"{self.name} holds both a model and an {SETTINGS_FILE}; give each its own folder"
+            )
+        if not adapter.base:
+            raise ModelError(f"the adapter {self.name} names no base model; {remedy}")
+        try:
+            named = replace(options, model=adapter.base, revision=adapter.base_revision)
+            if ModelFiles(named, on_its_own=True).adapter:
+                raise ModelError(f"{adapter.base} is an adapter too; merge that one first")
+            return ModelFiles(named)
+        except ModelError as error:
+            raise ModelError(
+                f"cannot read the base of the adapter {self.name}: {error}; or {remedy}"
+            ) from error
+
+    def _parsed(self, path: Path | None, name: str) -> Any:
         try:
             return json.loads(path.read_bytes()) if path else {}
         except ValueError as error:

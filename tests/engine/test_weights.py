@@ -120,5 +120,7 @@ def test_a_weight_of_another_shape_is_refused_by_name(tmp_path):
 def test_an_adapter_is_not_passed_over(tmp_path, beside_its_base):
     folder = edited(tmp_path, tiny_model()) if beside_its_base else tmp_path
     (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA"}))
-    with pytest.raises(ModelError, match=r"adapter_config\.json.*merge it"):
+    with pytest.raises(
+        ModelError, match="both a model and an adapter" if beside_its_base else "names no base"
+    ):
         start_engine(folder)

@@ -17,6 +17,7 @@ import triton
 from batchyard.engine.kernels.gpu import TritonKernels
 from batchyard.engine.kernels.gpu.attention_plans import candidates
 from batchyard.engine.kernels.interface import Choosing
+from batchyard.engine.kernels.low_rank import Term
 from shapes import SHAPES
 from support.dry_run import Driver, DryRun, Launch, recorded_launches
 
@@ -36,6 +37,10 @@ def published_launches(names=SHAPES, dtype="bfloat16", reproducible=False):
         with torch.device("meta"):
             choosing = Choosing(torch.empty(4, 4), torch.empty(4, dtype=torch.int64))
             kernels.choose(torch.empty(4, 151936, dtype=getattr(torch, dtype)), choosing)
+            x = torch.empty(4, 4096, dtype=getattr(torch, dtype))
+            parts = [(4096, 0), (1024, 4096), (1024, 5120)]  # queries, keys and values
+            terms = [[Term(x.new_empty(r, 4096), x.new_empty(n, r), at) for n, at in parts] for r in (8, 64)]
+            kernels.low_rank(terms)(x.new_empty(4, 6144), x, torch.empty(4, dtype=torch.int32))
     return list(launches.values())
 
 

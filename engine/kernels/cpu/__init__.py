@@ -4,9 +4,10 @@ from .activations import STEADY
 from .compiler import obstacle
 from .layers import attend, convolve, gate, normalize, normalize_gated, recur, rotate, store, tiling
 from .linear import Arithmetic, experts, linear
+from .low_rank import low_rank
 from .sampling import adjust, choose
 
 __all__ = [
     "STEADY", "Arithmetic", "adjust", "attend", "choose", "convolve", "experts", "gate", "linear",
-    "normalize", "normalize_gated", "obstacle", "recur", "rotate", "store", "tiling",
+    "low_rank", "normalize", "normalize_gated", "obstacle", "recur", "rotate", "store", "tiling",
 ]  # fmt: skip
