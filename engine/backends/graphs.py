@@ -39,12 +39,12 @@ class Graphs:
             zeros(sequences, 4),
             zeros(sequences, 2),
         ]
-        tiles = {}
+        adapters, tiles = zeros(tokens), {}
         for kind, tiling in tilings.items():
             most = sequences * MAX_PARTS + tiling.parallel_tiles
             tiles[kind] = [zeros(tokens + most, 6), zeros(most, 6), zeros(sequences), zeros(3)]
         self._buffers = [
-            StepTokens(*common, zeros(tokens) - 1, zeros(sequences * max_pages), *tiles[kind])
+            StepTokens(*common, zeros(tokens) - 1, zeros(sequences * max_pages), *tiles[kind], adapters)
             for kind in tables
         ]
         self._steps: dict[int, Callable[[], Tensor]] = {}
@@ -97,6 +97,7 @@ class Graphs:
             token_ids=buffers.token_ids[:size],
             positions=buffers.positions[:size],
             stretched=buffers.stretched[:size],
+            adapters=buffers.adapters[:size],
             states=buffers.states[:sequences],
             slots=buffers.slots[:size],
             wide_tiles=buffers.wide_tiles[: size // tiling.tile_tokens + tiling.parallel_tiles],

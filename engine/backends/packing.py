@@ -18,7 +18,9 @@ from ..requests import Request
 from ..scheduling.scheduler import Chunk
 
 Tilings = Mapping[Paged, Tiling]
+Numbers = Mapping[str | None, int]  # of the adapters, by their names
 
+_ALONE: Numbers = {None: 0}
 _NOTHING = np.empty(0, np.int32)
 _NO_TILES = np.empty((0, 6), np.int32)
 
@@ -34,7 +36,9 @@ def choose_tilings(kernels: Kernels, layout: Layout, dtype: torch.dtype) -> Tili
     return {kind: kernels.tiling(kind.heads, kind.kv_heads, kind.head_size, dtype) for kind in layout.tables}
 
 
-def pack_chunks(chunks: list[Chunk], layout: Layout, tilings: Tilings) -> list[StepTokens]:
+def pack_chunks(
+    chunks: list[Chunk], layout: Layout, tilings: Tilings, numbers: Numbers = _ALONE
+) -> list[StepTokens]:
     """A step over the cache. A token that the step in flight is still choosing has the id -1 - its row."""
     token_ids: list[int] = []
     for chunk in chunks:
@@ -46,6 +50,7 @@ def pack_chunks(chunks: list[Chunk], layout: Layout, tilings: Tilings) -> list[S
     spans = np.stack([_starts(counts), counts, bases, lengths], axis=1)
     positions = _positions(spans)
     common = _tensors(token_ids, _NOTHING, positions, np.repeat(stretched, counts), spans, columns[4:].T)
+    adapters = _tensors(np.repeat([numbers[c.sequence.pending.request.adapter] for c in chunks], counts))
     own_pages = np.repeat(bases, counts) + positions // size
 
     batches = []
@@ -56,7 +61,7 @@ def pack_chunks(chunks: list[Chunk], layout: Layout, tilings: Tilings) -> list[S
         if kind not in tiles:
             tiles[kind] = _cut(spans, page_lists, size, kind.window, tilings[kind])
         slots = pages[own_pages] * size + positions % size
-        batches.append(StepTokens(*common, *_tensors(slots, pages), *tiles[kind]))
+        batches.append(StepTokens(*common, *_tensors(slots, pages), *tiles[kind], *adapters))
     return batches
 
 
@@ -79,7 +84,11 @@ def _cut(spans: Integers, page_lists: list[Any], page_size: int, window: int, ti
 
 
 def pack_whole(
-    requests: list[Request], layout: Layout, tilings: Tilings, short_length: int = 0
+    requests: list[Request],
+    layout: Layout,
+    tilings: Tilings,
+    short_length: int = 0,
+    numbers: Numbers = _ALONE,
 ) -> list[StepTokens]:
     """A step that holds all of each request, and so needs no cache."""
     counts = np.array([len(request.token_ids) for request in requests], np.int32)
@@ -95,10 +104,11 @@ def pack_whole(
     stretched = np.repeat(counts > short_length, counts) if short_length else _NOTHING
     states = np.full((len(spans), 2), NO_STATE)
     common = _tensors(token_ids, token_types, _positions(spans), stretched, spans, states, _NOTHING, _NOTHING)
+    adapters = _tensors(np.repeat([numbers[request.adapter] for request in requests], counts))
     tiles = {
         kind: _tiles(spans, prompt_tiles(spans, how), _NO_TILES, _NOTHING) for kind, how in tilings.items()
     }
-    return [StepTokens(*common, *tiles[kind]) for kind in layout.tables]
+    return [StepTokens(*common, *tiles[kind], *adapters) for kind in layout.tables]
 
 
 def send(batches: list[StepTokens], device: torch.device) -> list[StepTokens]:

@@ -57,7 +57,7 @@ class Scheduler:
         self._queue(seat).append(seat)
 
     def next_step(self) -> list[Chunk]:
-        """Chunks of one token come first."""
+        """Chunks of one token come first, and an adapter's lie together."""
         self.cache.states.settle()
         self._retire()
         chunks: list[Chunk] = []
@@ -69,7 +69,7 @@ class Scheduler:
                 chunks.append(chunk)
         if len(self.running) == running_before:  # nobody was preempted
             chunks += self._admit(budget)
-        return sorted(chunks, key=lambda chunk: chunk.end - chunk.start > 1)
+        return sorted(chunks, key=lambda c: (c.end - c.start > 1, c.sequence.pending.request.adapter or ""))
 
     def preempt(self, seat: Seat) -> None:
         """Take a running sequence's pages away. It keeps its tokens, and is the next to run again."""
@@ -171,7 +171,7 @@ class Scheduler:
         if seat.names is None or seat.stretched != self._is_stretched(sequence):
             seat.stretched = self._is_stretched(sequence)
             context, prompt = (
-                (sequence.pending.request.scope, seat.stretched),
+                (sequence.pending.request.scope, sequence.pending.request.adapter, seat.stretched),
                 sequence.tokens[: sequence.prompt_length],
             )
             seat.names = name_prefixes(context, prompt, self.cache.layout.page_size)
