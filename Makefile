@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/pip install --constraint constraints.txt --editable
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
 GENERATION_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 EMBEDDING_MODEL ?= sentence-transformers/all-MiniLM-L6-v2
@@ -43,7 +43,8 @@ $(BIN)/pip:
 	$(PYTHON) -m venv .venv
 
 .venv/installed: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) .
+	@echo 'Installing batchyard into .venv. The first time takes a few minutes.'
+	@$(INSTALL) .
 	@touch $@
 
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip

@@ -1,7 +1,4 @@
-# Puts the three workers on one NVIDIA GPU. So that every later command reads this file too:
-#
-#   echo "COMPOSE_FILE=compose.yaml:compose.gpu.yaml" >> .env
-#   docker compose up --detach --wait
+# Puts the three workers on one NVIDIA GPU. Name it in COMPOSE_FILE, as docs/deploying.md shows.
 x-gpu: &gpu
   deploy:
     resources:

@@ -1,8 +1,4 @@
-# The deployed stack, on CPUs. Add compose.gpu.yaml for an NVIDIA GPU. See docs/deploying.md.
-#
-#   echo "POSTGRES_PASSWORD=$(openssl rand -hex 24)" >> .env
-#   docker compose run --rm api keys create admin     # prints the first API key
-#   docker compose up --detach --wait
+# The deployed stack, on CPUs. docs/deploying.md says how to start it.
 name: batchyard
 
 x-settings: &settings
