@@ -1,5 +1,6 @@
 """Checks a body, hands it to its route, and checks what the engine gives back."""
 
+import copy
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -44,8 +45,18 @@ class Translator:
         trust_remote_code: bool = False,
     ) -> None:
         tokenizer = Tokenizer(tokenizer_files, trust_remote_code=trust_remote_code)
-        self._model = ServedModel(model_name, info, tokenizer, info.fingerprint)
         self._max_n = max_n
+        self._serve(model_name, info, tokenizer)
+
+    def for_model(self, model_name: str, info: ModelInfo) -> "Translator":
+        """For another model with the same tokenizer, which is then in memory only once."""
+        other = copy.copy(self)
+        vars(other).pop("framing_tokens", None)
+        other._serve(model_name, info, self._model.tokenizer)
+        return other
+
+    def _serve(self, model_name: str, info: ModelInfo, tokenizer: Tokenizer) -> None:
+        self._model = ServedModel(model_name, info, tokenizer, info.fingerprint)
         self._lacking = remarks.on_model(info)
         self._model_within = functools.lru_cache(maxsize=16)(self._with_length)
 
