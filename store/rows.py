@@ -34,7 +34,7 @@ def add(connection: Connection, source: Source, new: Sequence[Row]) -> None:
 def fetch(connection: Connection, source: int, positions: Sequence[int], start: int = 0) -> dict[int, Row]:
     """By position. `start` makes each row's index of it."""
     found = bulk.fetch(connection, rows, source, positions).values()
-    return {position: Row(start + position, line, data) for _, position, line, data in found}
+    return {position: Row(start + position, line, data) for _, position, line, data, *_ in found}
 
 
 def sizes(connection: Connection, source: int, low: int, high: int) -> list[tuple[int, int]]:
