@@ -85,6 +85,13 @@ class Settings(BaseSettings):
     storage_roots: Annotated[CommaSeparated, AfterValidator(_check_roots)] = ()
     part_bytes: int = Field(128 * MIB, gt=0, le=2 * GIB)  # S3 moves an object of up to 5 GB
 
+    # Images
+    max_images: PositiveInt = 32  # in one request
+    max_image_pixels: int = Field(2**26, gt=0, le=2**27)  # Pillow refuses not many more
+    held_image_bytes: PositiveInt = 256 * MIB  # of prepared images, in one worker's engine
+    image_hosts: CommaSeparated = ()
+    image_timeout_seconds: PositiveFloat = 10
+
     # Webhooks
     webhook_allow: CommaSeparated = ()
     webhook_secret: SigningSecret | None = Field(None, repr=False)

@@ -77,6 +77,7 @@ _OF_A_STAGE = ("template", "system", "system_template", "schema", "questions")
 # Any other option describes one request, which a job of stages does not have.
 _WITH_STAGES = frozenset(
     {"stages", "params", "name", "id_column", "memo_file_id", "limit", "sample", "dry_run", "output_url"}
+    | {"image_column"}
     | {"inputs", "input_file_id", "input_file_ids", "input_url", *FILE_OPTIONS}
     | {*Submission.model_fields, *OutputOptions.model_fields}
 )
@@ -103,6 +104,9 @@ class JobRequest(OutputOptions, Submission):
     endpoint: AnyPath | None = Field(None, description="The rows' route. /v1/completions sends raw prompts.")
     input_column: str | None = Field(None, description="The one column to read. Unset: by the row's layout.")
     template: str | None = Field(None, description="A prompt over columns, such as `Translate: {text}`.")
+    image_column: Name | None = Field(
+        None, description="The column of each row's images: bytes, URLs, or paths that the client reads."
+    )
     system: str | None = Field(None, description="A system message for rows that have none.")
     system_template: str | None = Field(None, description="The same, with columns filled in.")
     schema: Params | None = Field(  # type: ignore[assignment]
@@ -149,6 +153,8 @@ class JobRequest(OutputOptions, Submission):
             raise ValueError("give either `model` or `stages`")
         if self.chunk is None and (self.overlap is not None or self.pool):
             raise ValueError("`overlap` and `pool` need `chunk`")
+        if self.chunk is not None and self.image_column is not None:
+            raise ValueError("`image_column` does not go with `chunk`")
         if self.chunk is not None and (self.overlap or 0) >= self.chunk:
             raise ValueError("`overlap` must be less than `chunk`")
         if not (self.stages or self.chunk):

@@ -203,7 +203,23 @@ rows = Table(
     Column("source", BigInteger, primary_key=True),
     Column("position", Integer, primary_key=True),
     _required("line", BigInteger),
-    _required("data", LargeBinary),  # the line as it came
+    _required("data", LargeBinary),  # the line as it came, less its images
+    Column("gaps", Json),  # where those were; null if it has none
+    Column("size", Integer),  # of the line with them; null if that is the length of `data`
+)
+
+images = Table(
+    "images",
+    metadata,
+    Column("digest", Escaped, primary_key=True),  # of its owner and its bytes
+    _required("data", LargeBinary),
+)
+
+image_uses = Table(
+    "image_uses",
+    metadata,
+    Column("source", BigInteger, primary_key=True),
+    Column("digest", Escaped, primary_key=True, index=True),
 )
 
 # A row's records between two stages. They stay until it succeeds, so that a retry can start there.
