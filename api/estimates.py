@@ -17,7 +17,7 @@ def estimate_of(database: Database, job: Job) -> Estimate | None:
     seconds = [times.seconds_for(factor) for times in job.output.times.values()] if job.output else []
     cut_off = sum(warning.count for warning in job.warnings if warning.code == "answer_cut")
     if job.failed:  # under a schema, it is the row's error
-        groups = reports.error_groups(database, job)
+        groups = reports.causes_of(database, job).commonest
         cut_off += sum(group.count for group in groups if group.code == "answer_cut_short")
     return Estimate(
         rows=rows,

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 ExportFormat = Literal["jsonl", "csv", "parquet"]
 ExportShape = Literal["results", "columns", "messages"]
+CsvReader = Literal["spreadsheets", "programs"]
 ColumnName = Annotated[str, Field(min_length=1, max_length=256)]
 
 
@@ -27,6 +28,10 @@ class ExportQuery(OutputOptions):
 
     format: ExportFormat | None = Field(
         default=None, description="Unset: by the output's name, or else jsonl."
+    )
+    csv_for: CsvReader | None = Field(
+        default=None,
+        description="spreadsheets: CSV with a byte order mark for Excel. programs: with no formula guarded.",
     )
     pairs: bool = Field(default=False, description="A best-of-n job as `prompt`, `chosen`, `rejected`.")
     merged: bool = Field(default=False, description="With the results of the job's retries, and of theirs.")

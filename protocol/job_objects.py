@@ -8,7 +8,7 @@ from .bodies import Endpoint
 from .errors import LineError
 from .exports import ExportShape
 from .jobs import JobKind
-from .resources import ApiObject, Page, Resource
+from .resources import ApiObject, Page, Resource, WholeList
 from .states import Status
 from .warnings import JobWarning
 
@@ -181,6 +181,10 @@ class ErrorGroup(ApiObject):
     index: int
     code: str | None
     message: str
+
+
+class ErrorGroups(WholeList[ErrorGroup]):
+    other_causes: int = Field(description="How many more there are, past the commonest that are listed.")
 
 
 class ThroughputPoint(ApiObject):

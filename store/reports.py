@@ -11,6 +11,7 @@ from sqlalchemy import Connection, Select, func, select
 
 from ..protocol.states import Status
 from ..rows.results import unpack
+from .browsing import HAS_CAUSE
 from .columns import NOW
 from .database import Database
 from .job_records import Job
@@ -37,6 +38,12 @@ class ErrorGroup:
     index: int
     code: str | None
     message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Causes:
+    commonest: list[ErrorGroup]
+    others: int  # how many more causes there are
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +106,16 @@ def retries_of(database: Database, job: Job) -> list[Job]:
     return sorted(found, key=lambda retry: retry.number)
 
 
+def first_of(database: Database, job: Job) -> Job:
+    """The job of which this one is a retry, or a retry's retry, as far back as none has been deleted."""
+    with database.read() as connection:
+        while parent := connection.execute(
+            select(jobs).where(jobs.c.id == (job.terms.retry_of or ""), _LISTED)
+        ).first():
+            job = Job.of(parent)
+    return job
+
+
 def rows_per_second(database: Database, job: Job) -> float | None:
     """Of a running job, over the later half of its results, which leaves out its wait in the queue."""
     if not (done := job.last_seq):
@@ -138,16 +155,21 @@ def _began_at(database: Database, job: Job) -> float:
 
 
 def error_groups(database: Database, job: Job) -> list[ErrorGroup]:
+    return causes_of(database, job).commonest
+
+
+def causes_of(database: Database, job: Job) -> Causes:
     size, first = func.count().label("size"), func.min(results.c.index).label("first")
-    failed = select(size, first).where(results.c.job == job.number, results.c.cause.is_not(None))
+    failed = select(size, first, func.count().over()).where(results.c.job == job.number, HAS_CAUSE)
     groups = failed.group_by(results.c.cause).order_by(size.desc(), first).limit(MAX_ERROR_GROUPS)
     found = []
     with database.read() as connection:
-        for count, index in connection.execute(groups).all():
+        commonest = connection.execute(groups).all()
+        for count, index, _ in commonest:
             body = select(results.c.body).where(results.c.job == job.number, results.c.index == index)
             error = json.loads(unpack(connection.execute(body).scalar_one()))["error"]
             found.append(ErrorGroup(count=count, index=index, code=error["code"], message=error["message"]))
-    return found
+    return Causes(found, commonest[0][2] - len(found) if commonest else 0)
 
 
 def list_workers(database: Database) -> list[ListedWorker]:

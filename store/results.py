@@ -14,6 +14,7 @@ from . import bulk, jobs, leases, rows, shards, tables
 from .columns import NOW
 from .database import Database
 from .job_records import Job, Output, Tally
+from .label_counts import with_labels
 from .outcomes import Advance, Failed, Finished, Outcome
 from .shards import Piece
 from .step_times import StepTimes
@@ -99,6 +100,7 @@ def _store(connection: Connection, job: Job, outcomes: Sequence[Outcome]) -> Job
         columns = {name: [getattr(fate.result, name) for _, fate in ended] for name in FIELDS} | {
             "seq": [*range(job.last_seq + 1, job.last_seq + 1 + len(ended))],
             "size": [outcome.row_bytes + outcome.size for outcome, _ in ended],
+            "cut": [fate.cut if isinstance(fate, Finished) else None for _, fate in ended],
             "created_at": [connection.scalar(select(NOW))] * len(ended),
         }
         bulk.add(connection, results, job.number, columns)
@@ -142,7 +144,11 @@ def _output(before: Output, finished: Sequence[Finished], failed: Sequence[Faile
     sizes = [before.completed_bytes, *(fate.line_bytes for fate in finished)]
     completed_bytes = None if None in sizes else sum(filter(None, sizes))
     failed_bytes = before.failed_bytes + sum(fate.line_bytes for fate in failed)
-    return replace(before, surveys=surveys, completed_bytes=completed_bytes, failed_bytes=failed_bytes)
+    new = (label for fate in finished for label in fate.labels)
+    labels = None if before.labels is None else with_labels(before.labels, new)
+    return replace(
+        before, surveys=surveys, completed_bytes=completed_bytes, failed_bytes=failed_bytes, labels=labels
+    )
 
 
 def _with_work(before: Output, outcomes: Sequence[Outcome]) -> Output:
