@@ -10,7 +10,7 @@ from fastapi.middleware import Middleware
 from ..protocol.errors import ErrorEnvelope
 from ..settings import Settings
 from ..store.database import Database
-from . import dashboard, files, fleet, inference, jobs, metrics, results, webhooks
+from . import dashboard, files, fleet, inference, jobs, metrics, reader, results, webhooks
 from .body_limits import BodyLimits
 from .calls import Calls
 from .dependencies import Service
@@ -70,6 +70,6 @@ def create_app(settings: Settings) -> FastAPI:
         redoc_url=None,
     )
     handle_errors(app)
-    for module in (jobs, results, files, webhooks, inference, fleet, metrics, dashboard):
+    for module in (jobs, results, reader, files, webhooks, inference, fleet, metrics, dashboard):
         app.include_router(module.router)
     return app
