@@ -15,6 +15,7 @@ from ..rows.lines import Row
 from ..rows.parsing import ParsedRow, parse_row
 from ..rows.result_lines import line_bytes
 from ..settings import Settings
+from ..stages.answer_cells import answer_cells, cut_of, labels_in
 from ..stages.cells import Cells, Record
 from ..stages.flows import Flow
 from ..stages.operations import seed_of
@@ -168,7 +169,10 @@ class Workshop:
         views = (
             (name, view(work.parsed, record["reply"])) for name, view in RECIPES[job.spec.kind].views.items()
         )
-        return Finished(result, size, {name: cells for name, cells in views if cells})
+        answers = answer_cells(job.spec, record["reply"])
+        cut = cut_of(answers, work.passage and work.passage.told)
+        labels = [] if vectors else [*labels_in(job.spec, answers)]
+        return Finished(result, size, {name: cells for name, cells in views if cells}, labels, cut)
 
     def _dump(self, value: object) -> bytes:
         if len(data := strict_json.dumps(value)) > self.settings.max_result_bytes:
