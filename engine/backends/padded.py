@@ -23,7 +23,7 @@ _LENGTH_SPREAD = 1.25  # how much the rows of one batch may differ
 def take_alike(
     waiting: deque[Pending], max_rows: int, max_tokens: int, *, same_length: bool
 ) -> list[Pending]:
-    """The oldest request, and those nearest to it in length."""
+    """The oldest request, and those nearest to it in length. They all have images, or none does."""
 
     def length(pending: Pending) -> int:
         return len(pending.request.token_ids)
@@ -32,7 +32,8 @@ def take_alike(
     slack = 0 if same_length else 8 + anchor * (_LENGTH_SPREAD - 1)
     taken: list[Pending] = []
     rows = width = 0
-    for pending in sorted(waiting, key=lambda pending: abs(length(pending) - anchor)):
+    alike = [each for each in waiting if bool(each.request.images) == bool(waiting[0].request.images)]
+    for pending in sorted(alike, key=lambda pending: abs(length(pending) - anchor)):
         rows, width = rows + pending.sequence_count, max(width, length(pending))
         if taken and (abs(length(pending) - anchor) > slack or rows > max_rows or rows * width > max_tokens):
             break

@@ -12,6 +12,7 @@ from ..networks.label_head import LabelHead
 from ..sampling import logprobs
 from ..sampling.sampler import Sampler
 from ..scheduling.sequences import NOT_FINITE, Pending, Sequence
+from ..vision.padding import PaddedImages
 from .padded import accepted_inputs, pad, take_alike
 from .padded_batch import PaddedBatch
 from .stepper import Occupancy, pooled_results
@@ -25,8 +26,15 @@ _LEAST_FREE = 1 / 8  # of a batch, before rows join it: their prompts take a for
 
 class PaddedGeneration:
     def __init__(
-        self, model: Any, labels: LabelHead, sampler: Sampler, max_rows: int, max_step_tokens: int
+        self,
+        model: Any,
+        labels: LabelHead,
+        sampler: Sampler,
+        max_rows: int,
+        max_step_tokens: int,
+        image_axis: int = 0,
     ) -> None:
+        self._images = PaddedImages(model, image_axis)
         self._model = model
         self._labels = labels
         self._sampler = sampler
@@ -146,6 +154,7 @@ class PaddedGeneration:
             if not self._same_length:
                 positions = (batch.mask.cumsum(1) - 1).clamp(min=0)
                 inputs |= {"attention_mask": batch.mask, "position_ids": positions[:, start:]}
+            inputs |= self._images.inputs(batch.sequences, batch.ids, batch.mask, start)
         options: dict[str, Any] = (
             {self._cache_name: batch.cache, "use_cache": True} if self._cache_name else {}
         )
@@ -168,9 +177,10 @@ class PaddedGeneration:
     def _score_prompt(self, sequence: Sequence) -> None:
         sampling = sequence.pending.request.sampling
         assert sampling
-        logits = self._model(
-            input_ids=torch.tensor([sequence.tokens[:-1]], device=self._model.device)
-        ).logits[0]
+        whole = bool(sequence.pending.request.images)  # the last token may be an image's
+        ids = torch.tensor([sequence.tokens[: None if whole else -1]], device=self._model.device)
+        images = self._images.inputs([sequence], ids, torch.ones_like(ids), 0)
+        logits = self._model(input_ids=ids, **images).logits[0, : len(sequence.tokens) - 1]
         entries = logprobs.read(
             logprobs.of_prompt(nn.Identity(), logits, sequence.tokens[1:], sampling.logprobs or 0)
         )

@@ -53,7 +53,7 @@ class Decoder:
 
     def __call__(self, step: Step) -> Tensor:
         kernels, batch, heads, kv_heads = self._kernels, step.batch, self._heads, self._kv_heads
-        residual = self._embed(batch.token_ids)
+        residual = step.shown.fill(self._embed(batch.token_ids))
         x = kernels.normalize(residual, self._layers[0].before_attention)
         for layer, next_norm in zip(self._layers, self._next_norms, strict=True):
             qkv = layer.qkv.forward(x).unflatten(1, (heads + 2 * kv_heads, -1))

@@ -45,14 +45,9 @@ _FAMILIES = {  # by the type of the text model
     "modernbert": Family(causal=False, classifier=heads.label_modernbert),
     "nomic_bert": Family(causal=False, classifier=heads.label_pooled),
 }
-_WRAPPERS = {
-    "gemma3",
-    "gemma4",
-    "mistral3",
-    "qwen3_5",
-    "qwen3_5_moe",
-    "qwen3_vl",
-}  # text passes straight through
+# Text passes straight through these.
+_WRAPPERS = {"gemma3", "gemma4", "idefics3", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "smolvlm"}
+TEXT_MODELS = ("language_model", "text_model")  # what a wrapper calls the layers that text goes through
 _UNLISTED = Family(listed=False)
 
 
@@ -112,7 +107,8 @@ def packing_obstacle(config: Any, generates: bool) -> str | None:
 
 def text_body(model: Any, family: Family) -> Any:
     """The layers that text goes through, past any wrapper that joins it with images or sound."""
-    body = getattr(model.base_model, "language_model", model.base_model)
+    inner = (getattr(model.base_model, name, None) for name in TEXT_MODELS)
+    body = next((module for module in inner if module is not None), model.base_model)
     tokens = [
         token for name in family.placeholders if (token := getattr(model.config, name, None)) is not None
     ]

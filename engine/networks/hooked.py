@@ -1,15 +1,18 @@
 """The general route: transformers' own forward pass, on packed tokens, with our attention and kernels."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import functional
+from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ..kernels.interface import Attention, Kernels
 from ..kernels.steady import unwatched
 from .attentions import Mask, read_attention
+from .shown import Shown
 from .steps import Now, Obstacle, Step, Survey, on_read
 from .swaps import swap_modules
 
@@ -53,9 +56,23 @@ class Hooked:
     def __call__(self, step: Step) -> Tensor:
         self._now.step, self._next, batch = step, 0, step.batch
         types = {"token_type_ids": batch.token_types[None]} if self._typed else {}
-        output = self._body(input_ids=batch.token_ids[None], position_ids=batch.positions[None], **types)
+        positions = batch.positions[None]
+        positions = positions if step.shown.shifts is None else positions + step.shown.shifts
+        hooks = self._show(step.shown)
+        try:
+            output = self._body(input_ids=batch.token_ids[None], position_ids=positions, **types)
+        finally:
+            for hook in hooks:
+                hook.remove()
         hidden: Tensor = output[0][0]
         return hidden
+
+    def _show(self, shown: Shown) -> list[RemovableHandle]:
+        if shown.features is None:
+            return []
+        changes = [(self._body.get_input_embeddings(), shown.fill)]
+        changes += [(self._body.layers[n], partial(shown.deepen, n)) for n in range(len(shown.features) - 1)]
+        return [module.register_forward_hook(partial(_changed, change)) for module, change in changes]
 
     def _read(
         self,
@@ -80,7 +97,7 @@ class Hooked:
         size, value_size = keys.shape[3], values.shape[3]
         if value_size < size:
             values = functional.pad(values, (0, size - value_size))
-        out = self._now.step.attend(tuple(_by_token(x) for x in (queries, keys, values)), *call)
+        out = self._now.step.attend(tuple(by_token(x) for x in (queries, keys, values)), *call)
         return out.view(1, len(out), -1, size)[..., :value_size].contiguous(), None
 
 
@@ -98,7 +115,11 @@ class _OnRead:
         return out
 
 
-def _by_token(x: Tensor) -> Tensor:
-    """From [1, heads, tokens, size] to [tokens, heads, size], each token's heads side by side."""
-    x = x[0].transpose(0, 1)
+def _changed(change: Callable[[Tensor], Tensor], _module: Any, _inputs: Any, output: Tensor) -> Tensor:
+    return change(output)
+
+
+def by_token(x: Tensor) -> Tensor:
+    """From [rows, heads, tokens, size] to [all tokens, heads, size], each token's heads side by side."""
+    x = x.transpose(1, 2).flatten(0, 1)
     return x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()

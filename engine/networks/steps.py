@@ -9,6 +9,7 @@ from torch import Tensor
 from ..cache.layout import AttentionMemory, Memory, RecurrentMemory
 from ..cache.specs import Paged, Recurrent, Shared, Spec
 from ..kernels.interface import Attention, Convolution, Kernels, Recurrence, Signals, StepTokens
+from .shown import TEXT, Shown
 
 
 class Obstacle(Exception):
@@ -18,6 +19,7 @@ class Obstacle(Exception):
 class Step(Protocol):
     batch: StepTokens
     read: Tensor | None  # the only tokens whose last states count, if not all do
+    shown: Shown
 
     def attend(self, qkv: tuple[Tensor, ...], how: Attention, shared: int | None = None) -> Tensor:
         """[tokens, heads * head_size]. `shared` counts to the earlier attention whose keys these are."""
@@ -50,13 +52,19 @@ class Now:
 
 class PackedStep:
     def __init__(
-        self, kernels: Kernels, batches: list[StepTokens], memories: list[Memory], read: Tensor | None = None
+        self,
+        kernels: Kernels,
+        batches: list[StepTokens],
+        memories: list[Memory],
+        read: Tensor | None = None,
+        shown: Shown = TEXT,
     ) -> None:
-        self.read = read
+        self.read, self.shown = read, shown
         self.batch = batches[0]
         self._kernels = kernels
         self._batches = batches
         self._memories = iter(memories)
+        self._horizons = iter(shown.horizons)
 
     def attend(self, qkv: tuple[Tensor, ...], how: Attention, shared: int | None = None) -> Tensor:
         memory = next(self._memories)
@@ -66,6 +74,8 @@ class PackedStep:
             if memory.stores:
                 self._kernels.store(keys, values, memory.cache, batch.slots)
             keys, values = memory.cache
+        if (horizons := next(self._horizons, None)) is not None:
+            how = how._replace(horizons=horizons)
         return self._kernels.attend(queries, keys, values, batch, how).flatten(1)
 
     def convolve(self, x: Tensor, how: Convolution) -> Tensor:
@@ -86,6 +96,7 @@ class Survey:
             [torch.zeros(1, dtype=torch.int32, device=device)] * len(StepTokens._fields)
         )
         self.read: Tensor | None = None
+        self.shown = TEXT
         self.specs: list[Spec] = []
         self._attentions: list[tuple[int, Paged]] = []
 

@@ -1,17 +1,21 @@
 """Runs rows through the engine in several ways, and holds its answers against an outside reference."""
 
 import gc
+import hashlib
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
+from transformers.image_utils import load_image
 
 from ..engine import Engine
 from ..loading.files import ModelFiles
 from ..loading.transformer import explained, read_transformer
 from ..model_info import Dtype, EngineOptions, ModelError, ModelInfo
 from ..requests import Failed, Generated, Pooled, Request, Result, Sampling
+from ..vision.preparing import Preparer
 from .checks import Check, Outcome, quantizing_costs, same_answers, same_ids
 from .reference import Expected, load_reference
 from .rows import LONGEST_WINDOW, NEW_TOKENS, Row, built_in, windows_of
@@ -117,6 +121,9 @@ def _run_engine(
     reach = f"The longest row had {longest:,} tokens, and a step {step:,}; {shared:,} came from the cache."
     for window in windows:
         reach += f" The window of {window:,} tokens was {'' if longest > window else 'not '}reached."
+    if info.image_token_id is not None:
+        pictured = sum(bool(request.images) for request in requests)
+        reach += f" {pictured} rows had images." if pictured else " No row had an image."
     return _Trial(info, rows, requests, results, reach)
 
 
@@ -127,7 +134,7 @@ def _run_reference(
     gc.collect()  # the device may not hold two models
     torch.cuda.empty_cache()
     with explained(ModelFiles(options)), warnings.catch_warnings(action="ignore"), torch.no_grad():
-        reference = load_reference(options, trial.info.kind, dtype)
+        reference = load_reference(options, trial.info.kind, dtype, trial.info.image_token_id is not None)
         expected = {(at, answer): reference.expect(trial.rows[at], answer) for at, answer in set(asked)}
     return [expected[question] for question in asked]
 
@@ -143,13 +150,21 @@ def _greedy(request: Request) -> Request:
 def _plain_translator(engine: Engine) -> Translate:
     """For the engine alone, with no service installed. It knows none of sentence-transformers' prompts."""
     info, tokenizer = engine.info, engine.tokenizer
-    sampling = None
+    sampling, preparer = None, Preparer(engine.tokenizer_files(), info)
     if info.kind == "generation":
         penalty, ends = info.sampling_defaults.get("repetition_penalty", 1.0), frozenset(info.stop_token_ids)
         sampling = Sampling(NEW_TOKENS, repetition_penalty=penalty, stop_token_ids=ends, model_rules=True)
 
     def translate(row: Row) -> Request:
-        content = row.content
+        content, (messages, urls) = row.content, row.shown()
+        if urls:
+            digests = [hashlib.sha256(url.encode()).hexdigest() for url in urls]
+            pictures = [
+                preparer.prepare(d, partial(load_image, url)) for d, url in zip(digests, urls, strict=True)
+            ]
+            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            ids = tokenizer.encode(preparer.expand(prompt, pictures), add_special_tokens=False)
+            return Request(tuple(ids), sampling, images=tuple(pictures))
         if not isinstance(content, list) and tokenizer.chat_template and info.kind != "embedding":
             texts = [content] if isinstance(content, str) else content
             content = [

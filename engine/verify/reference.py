@@ -3,6 +3,7 @@
 It reads the model's files by itself, and must import nothing that the engine computes with.
 """
 
+import inspect
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ import torch
 import transformers
 from numpy.typing import NDArray
 from torch import Tensor
+from transformers.image_utils import load_image
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.utils.hub import cached_file
 
 from ..model_info import Dtype, EngineOptions, Kind, ModelError
@@ -40,10 +43,10 @@ class Reference(Protocol):
     def expect(self, row: Row, answer: tuple[int, ...]) -> Expected: ...
 
 
-def load_reference(options: EngineOptions, kind: Kind, dtype: Dtype) -> Reference:
+def load_reference(options: EngineOptions, kind: Kind, dtype: Dtype, sees: bool = False) -> Reference:
     try:
         if kind == "generation":
-            return _Generator(options, dtype)
+            return _Generator(options, dtype, sees)
         if kind == "embedding" or _is_cross_encoder(options):
             return _SentenceModel(options, kind, dtype)
         return _Classifier(options, dtype)
@@ -55,14 +58,17 @@ def load_reference(options: EngineOptions, kind: Kind, dtype: Dtype) -> Referenc
 class _Generator:
     """`generate` is made to follow the engine's tokens, so one near-tie does not spoil the rest of a row."""
 
-    def __init__(self, options: EngineOptions, dtype: Dtype) -> None:
+    def __init__(self, options: EngineOptions, dtype: Dtype, sees: bool) -> None:
         config = transformers.AutoConfig.from_pretrained(options.model, **_source(options))
         auto: Any = transformers.AutoModelForCausalLM
         if config.is_encoder_decoder:
             auto = transformers.AutoModelForSeq2SeqLM
-        elif type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not hasattr(config, "auto_map"):
+        elif sees or not (
+            type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
+        ):
             auto = transformers.AutoModelForImageTextToText
         self._tokenizer = _tokenizer(options)
+        self._processor: Any = load_processor(options) if sees else None
         self._model = _placed(
             auto.from_pretrained(options.model, **_source(options), **_exact(dtype)), options
         )
@@ -83,7 +89,18 @@ class _Generator:
 
     def expect(self, row: Row, answer: tuple[int, ...]) -> Expected:
         content, tokenizer = row.content, self._tokenizer
-        if isinstance(content, str) and not tokenizer.chat_template:
+        (messages, urls), images = row.shown(), {}
+        if urls:
+            text = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+            made = self._processor(
+                text=[text],
+                images=[list(map(load_image, urls))],
+                add_special_tokens=False,
+                return_tensors="pt",
+            )
+            images = dict(made.to(self._model.device, self._model.dtype))
+            ids = images.pop("input_ids")[0].tolist()
+        elif isinstance(content, str) and not tokenizer.chat_template:
             ids = tokenizer.encode(content)
         else:
             messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
@@ -100,7 +117,7 @@ class _Generator:
         prompt = torch.tensor([ids], device=self._model.device)
         output = self._model.generate(
             prompt,
-            attention_mask=torch.ones_like(prompt),
+            **images | {"attention_mask": torch.ones_like(prompt)},
             max_new_tokens=len(tokens),
             logits_processor=transformers.LogitsProcessorList([*self._marks, follow]),
             output_logits=True,
@@ -195,6 +212,19 @@ def _tokenizer(options: EngineOptions) -> Any:
     processors = _json(options, "chat_template.json").get("chat_template")
     tokenizer.chat_template = options.chat_template or tokenizer.chat_template or processors
     return tokenizer
+
+
+def load_processor(options: EngineOptions) -> Any:
+    """The model's own, but for its parts for video and sound, which need other packages."""
+    images = transformers.AutoImageProcessor.from_pretrained(options.model, backend="pil", **_source(options))
+    settings = _json(options, "preprocessor_config.json") | _json(options, "processor_config.json")
+    family = transformers.AutoConfig.from_pretrained(options.model, **_source(options)).model_type
+    name = settings.get("processor_class") or PROCESSOR_MAPPING_NAMES[family]
+    whole = getattr(transformers, name.replace("SmolVLM", "Idefics3"))  # the same, without video
+    arguments = {key: settings[key] for key in inspect.signature(whole).parameters if key in settings}
+    arguments |= dict.fromkeys(whole.get_attributes())
+    lenient = type(name, (whole,), {"check_argument_for_proper_class": lambda *_: None})
+    return lenient(**arguments | {"image_processor": images, "tokenizer": _tokenizer(options)})
 
 
 def _json(options: EngineOptions, name: str) -> Any:

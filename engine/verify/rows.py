@@ -1,5 +1,7 @@
 """The rows that `verify` runs: short and long ones, and some that begin alike."""
 
+import base64
+import io
 import random
 from bisect import bisect_right
 from collections.abc import Callable, Iterator
@@ -36,6 +38,24 @@ class Row:
     )  # a text, a conversation, or a prompt and a response
     prompt_name: str | None = None
 
+    def shown(self) -> tuple[list[dict[str, Any]], list[str]]:
+        """A conversation with `image` parts, as chat templates take them, and those images' URLs."""
+        urls: list[str] = []
+
+        def plain(part: dict[str, Any]) -> dict[str, Any]:
+            if (image := part.get("image_url")) is None:
+                return part
+            urls.append(image if isinstance(image, str) else image["url"])
+            return {"type": "image"}
+
+        messages = [
+            each | {"content": list(map(plain, parts))}
+            if isinstance(parts := each.get("content"), list)
+            else each
+            for each in (self.content if isinstance(self.content, list) else [])
+        ]
+        return messages, urls
+
 
 def windows_of(config: Any) -> list[int]:
     """The lengths past which the model attends or counts positions differently."""
@@ -71,7 +91,28 @@ def built_in(
         names = cycle([None, *info.prompts])
         seeds = range(1, _POOLED_ROWS - len(rows) - 1)
         rows += [row(_story(seed, 5 * seed), 5 * seed, prompt_name=next(names)) for seed in seeds]
+    if info.image_token_id is not None and info.template_hash:
+        rows += [each for each in _image_rows() if row_tokens(each) <= room]
     return rows + [row(_story(-1, long_tokens), long_tokens, f" {question}") for question in _QUESTIONS]
+
+
+def _image_rows() -> list[Row]:
+    """They differ only in their image."""
+    question = {"type": "text", "text": "Describe the picture."}
+    images = [{"type": "image_url", "image_url": {"url": _drawing(seed)}} for seed in range(2)]
+    return [Row([{"role": "user", "content": [image, question]}]) for image in images]
+
+
+def _drawing(seed: int) -> str:
+    """A wide strip, of which a processor makes few tiles."""
+    from PIL import Image, ImageDraw
+
+    rng, image = random.Random(seed), Image.new("RGB", (384, 96), "white")
+    for left in range(0, image.width, 48):
+        top, colour = rng.randrange(48), tuple(rng.choices(range(256), k=3))
+        ImageDraw.Draw(image).ellipse((left, top, left + 60, top + 48), fill=colour)
+    image.save(file := io.BytesIO(), "PNG")
+    return f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def _story(seed: int, words: int) -> list[str]:

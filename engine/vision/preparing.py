@@ -106,7 +106,7 @@ def process(processor: Any, token_id: int, digest: str, image: "Image") -> Pictu
         arrays["pixel_values"] = arrays["pixel_values"].astype(np.uint8, order="C", copy=False)
     text = made["text_replacement_offsets"][0][0]["replacement"]
     marks = next((name for name in _MARKS if name in made and any(made[name][0])), None)
-    return Picture(digest, text, list(made["input_ids"][0]).count(token_id), arrays, levels, marks)
+    return Picture(digest, text, list(made["input_ids"][0]).count(token_id), token_id, arrays, levels, marks)
 
 
 def _levels(images: Any) -> NDArray[np.float32] | None:
