@@ -2,11 +2,12 @@
 
 import itertools
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..cache.cache import Cache, Holding, Match
 from ..cache.prefixes import Names, name_prefixes
+from ..pictures import Run, end_outside, runs_of
 from .sequences import Sequence
 
 
@@ -15,6 +16,7 @@ class Seat:
     """All that the scheduler knows of a sequence, which it reads and never changes."""
 
     sequence: Sequence
+    runs: list[Run] = field(default_factory=list)  # of its prompt's image tokens
     stretched: bool = False
     names: Names | None = None
     borrows: bool = True  # may start from what other sequences computed
@@ -41,8 +43,18 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, cache: Cache, max_sequences: int, max_step_tokens: int, short_length: int = 0) -> None:
-        """Past `short_length`, if there is one, a sequence is stretched: LongRoPE changes all its keys."""
+    def __init__(
+        self,
+        cache: Cache,
+        max_sequences: int,
+        max_step_tokens: int,
+        short_length: int = 0,
+        run_tokens: int = 0,
+    ) -> None:
+        """Past `short_length`, if there is one, a sequence is stretched: LongRoPE changes all its keys.
+
+        With `run_tokens`, up to that many image tokens see one another, and a step grows to hold them.
+        """
         self.cache = cache
         self.max_sequences = max_sequences
         self.max_step_tokens = max_step_tokens
@@ -50,10 +62,11 @@ class Scheduler:
         self.waiting: deque[Seat] = deque()
         self.urgent: deque[Seat] = deque()
         self._short_length = short_length
+        self._run_tokens = run_tokens
         self._usual_answer_tokens = 256.0  # a moving average
 
     def add(self, sequence: Sequence) -> None:
-        seat = Seat(sequence)
+        seat = Seat(sequence, runs_of(sequence.tokens, sequence.pending.request.images))
         self._queue(seat).append(seat)
 
     def next_step(self) -> list[Chunk]:
@@ -107,7 +120,7 @@ class Scheduler:
     def _admit(self, budget: int) -> list[Chunk]:
         chunks: list[Chunk] = []
         passed: list[Seat] = []  # they wait for a snapshot, and keep their places
-        while budget and len(self.running) + len(passed) < self.max_sequences:
+        while budget > 0 and len(self.running) + len(passed) < self.max_sequences:
             if not (queue := self.urgent or self.waiting):
                 break
             seat = queue.popleft()
@@ -132,7 +145,8 @@ class Scheduler:
         sequence, length = seat.sequence, len(seat.sequence.tokens)
         if sequence.awaited_row >= 0:
             return False
-        chunk = min(length - match.pages * self.cache.layout.page_size, self.max_step_tokens)
+        most = max(self.max_step_tokens, self._run_tokens if seat.runs else 0)
+        chunk = min(length - match.pages * self.cache.layout.page_size, most)
         holding = self.cache.claim(self._names(seat), match, length, self._likely_length(sequence), chunk)
         if holding is None:
             assert self.running, "the cache holds any one sequence"
@@ -151,6 +165,8 @@ class Scheduler:
         end = min(branches[-1].length if branches else seat.sequence.next_length, start + budget)
         if end <= start:
             return None
+        if self._run_tokens:
+            end = end_outside(seat.runs, start, end)
         while not self.cache.grow(holding, end, self.max_step_tokens):
             self.preempt(youngest := next(reversed(self.running)))
             if youngest is seat:
@@ -174,7 +190,7 @@ class Scheduler:
                 (sequence.pending.request.scope, sequence.pending.request.adapter, seat.stretched),
                 sequence.tokens[: sequence.prompt_length],
             )
-            seat.names = name_prefixes(context, prompt, self.cache.layout.page_size)
+            seat.names = name_prefixes(context, prompt, self.cache.layout.page_size, seat.runs)
         return seat.names
 
     def _reusable(self, seat: Seat) -> Names:
