@@ -121,6 +121,7 @@ def _describe(job: Job, progress: Progress, estimate: Estimate | None) -> JobObj
         template=spec.template,
         system=spec.system,
         system_template=spec.system_template,
+        image_column=spec.image_column,
         schema=spec.schema,
         labels=spec.labels,
         shape=spec.shape,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
 
+from ..engine.model_info import ModelInfo
 from ..protocol.errors import RequestError
 from ..protocol.exports import OutputOptions
 from ..protocol.jobs import FILE_OPTIONS, JobRequest, RetryRequest
@@ -12,7 +13,7 @@ from ..rows.parsing import parse_row
 from ..rows.spec import JobSpec, Stage
 from ..rows.templates import check_template
 from ..settings import Settings
-from ..stages.flows import Flow, as_stored, blaming, checked_flow, with_defaults
+from ..stages.flows import Flow, as_stored, blaming, checked_flow, with_defaults, with_image_column
 from ..stages.inputs import InputCheck
 from ..stages.recipes import check_output
 from ..store import models
@@ -38,6 +39,7 @@ def staged_spec(
         next((stage.model for stage in stages if stage.model), None) or _any_model(database),
         flow.endpoint,
         params=({"seed": seeds[0]} if seeds else {}) | params,
+        image_column=request.image_column or ",".join(dict.fromkeys(flow.columns.images)) or None,
         reads=None if request.chunk else flow.reads,
         **request.model_dump(
             include={*_OPTIONS, *FILE_OPTIONS, *OutputOptions.model_fields}, exclude_none=True
@@ -69,7 +71,8 @@ def restaged(
             check_template(changes.template)
         spec = replace(spec, template=changes.template, input_column=changes.input_column)
     if changes.stages is not None:
-        stages = with_defaults(as_stored(changes.stages), spec.params)
+        given = with_image_column(as_stored(changes.stages), spec.image_column, served_models(database))
+        stages = with_defaults(given, spec.params)
     stages = with_defaults(stages, changes.params, win=True)
     if stages == job.stages and "seed" not in changes.params:
         return spec, stages
@@ -92,8 +95,12 @@ def _outline(flow: Flow) -> dict[str, object]:
     }
 
 
+def served_models(database: Database) -> dict[str, ModelInfo]:
+    return {model.name: model.info for model in models.list_all(database)}
+
+
 def _checked(settings: Settings, database: Database, stages: Sequence[Stage]) -> Flow:
-    served = {model.name: model.info for model in models.list_all(database)}
+    served = served_models(database)
     for place, stage in enumerate(stages):
         if stage.model and stage.model not in served:
             with blaming(place, stage):

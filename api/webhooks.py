@@ -6,8 +6,8 @@ from typing import cast, get_args
 from fastapi import APIRouter
 from starlette.concurrency import run_in_threadpool
 
-from ..coordinator.addresses import check_url
 from ..coordinator.webhooks import send
+from ..locations.addresses import check_url
 from ..protocol.errors import RequestError
 from ..protocol.ids import new_id
 from ..protocol.resources import Page, WholeList

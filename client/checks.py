@@ -30,7 +30,7 @@ from .errors import InputError, OptionError
 from .sources import InputFile, Source
 
 SAMPLE_ROWS = 1000
-_NAMING_COLUMNS = {"input_column", "template", "system_template", "response_columns"}
+_NAMING_COLUMNS = {"input_column", "template", "system_template", "response_columns", "image_column"}
 
 
 class _NoRows(InputError):
@@ -57,7 +57,7 @@ def check_ids(source: Source, request: Mapping[str, Any]) -> None:
     settings = read_settings()
     with closing(IdCheck(column, settings)) as ids:
         for file in source.files:
-            options = _file_options(file, request)
+            options = file_options(file, request)
             try:
                 with (
                     closing(file.blocks()) as blocks,
@@ -71,7 +71,7 @@ def check_ids(source: Source, request: Mapping[str, Any]) -> None:
                 raise InputError(f"{error.message}.") from None
 
 
-def _file_options(file: InputFile, given: Mapping[str, Any]) -> FileOptions:
+def file_options(file: InputFile, given: Mapping[str, Any]) -> FileOptions:
     return FileOptions(
         format_of(file.name), **{name: given[name] for name in FILE_OPTIONS if given.get(name)}
     )
@@ -81,7 +81,7 @@ def written_stages(request: Mapping[str, Any]) -> list[Stage] | None:
     """Those that the user wrote, or that `chunk` is short for."""
     fields = {
         name: request[name]
-        for name in ("model", "stages", "chunk", "overlap", "pool", "params")
+        for name in ("model", "stages", "chunk", "overlap", "pool", "params", "image_column")
         if name in request
     }
     return stages_of(JobRequest.model_validate({"input_file_id": "", **fields}))
@@ -98,7 +98,7 @@ def check_fields(request: Mapping[str, Any], settings: Settings) -> None:
         if request.get("endpoint") == DECISIONS:
             check_decision_output(request.get("params", {}), OutputOptions.model_validate(request))
         if "template" in request:
-            check_template(request["template"])
+            check_template(request["template"], request.get("image_column"))
         check_braces(request.get("system_template", ""), "system_template")
         if "schema" in request:
             check_schema(request["schema"], request.get("params", {}))
@@ -158,7 +158,7 @@ def _possible_specs(opened: OpenFile, request: Mapping[str, Any]) -> list[JobSpe
     if request.get("endpoint") == DECISIONS:
         columns["params"] = request.get("params", {})
     return [
-        opened.described_in(JobSpec(kind, request["model"], endpoint, **columns))
+        opened.described_in(JobSpec(kind, request["model"], endpoint, takes_images=True, **columns))
         for kind in ([request["kind"]] if "kind" in request else ENDPOINTS)
         for endpoint in ([request["endpoint"]] if "endpoint" in request else ENDPOINTS[kind][:1])
     ]
@@ -172,7 +172,9 @@ def _check_stage_columns(
     except RequestError as refusal:
         raise OptionError(refusal.message) from None
     spec, check = (
-        opened.described_in(JobSpec("stages", "", flow.endpoint, reads=flow.reads)),
+        opened.described_in(
+            JobSpec("stages", "", flow.endpoint, reads=flow.reads, image_column=request.get("image_column"))
+        ),
         InputCheck(flow),
     )
     for row in (
@@ -189,7 +191,7 @@ def _check_stage_columns(
 def first_rows(
     file: InputFile, count: int, given: Mapping[str, Any], settings: Settings, warnings: Warnings
 ) -> tuple[OpenFile, list[Row]]:
-    options = _file_options(file, given)
+    options = file_options(file, given)
     try:
         with closing(file.blocks()) as blocks, open_file(blocks, options, settings, warnings) as opened:
             return opened, list(islice(opened.rows, count))

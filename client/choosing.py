@@ -22,17 +22,17 @@ class Names(tuple[str, ...]):
 
 
 @contextmanager
-def source_of(data: object) -> Iterator[Source]:
+def source_of(data: object, image_column: str | None = None) -> Iterator[Source]:
     """Whatever had to be written down for the upload is gone when the block ends."""
     if not (paths := paths_in(data)):
         from .frame_sources import frame_source
 
-        with frame_source(data) as source:
+        with frame_source(data, image_column) as source:
             yield source
         return
     from .paths import files_of
 
-    with files_of(paths) as source:
+    with files_of(paths, image_column) as source:
         yield source
 
 

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -27,6 +27,10 @@ _FIXED = frozenset({"choice", "error", "output", "finish_reason", "embedding", "
 class FrameSource(Source):
     frame: Frame
     in_memory = True
+
+    @property
+    def image_columns(self) -> Sequence[str]:
+        return self.frame.image_columns
 
     def like_input(self, results: pa.Table, options: Mapping[str, Any]) -> Any:
         results = results.replace_schema_metadata()
@@ -57,8 +61,8 @@ def holds_pandas(source: Source) -> bool:
 
 
 @contextmanager
-def frame_source(data: object) -> Iterator[Source]:
-    frame = frame_of(data)
+def frame_source(data: object, image_column: str | None = None) -> Iterator[Source]:
+    frame = frame_of(data, image_column)
     if not len(frame.rows):
         raise InputError("There are no rows.")
     if twice := [name for name, count in Counter(frame.names).items() if count > 1]:

@@ -15,9 +15,12 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from .errors import InputError
+from .pil_images import image_cell, is_pil_image
 
 GROUP_ROWS = 10_000
+GROUP_BYTES = 16 << 20  # a reader may have to hold a whole group, and images make rows large
 TEXT_COLUMN = "text"
+IMAGE_COLUMN = "image"
 _SERIES = "pandas.Series", "polars.Series"
 
 
@@ -30,6 +33,11 @@ class Frame(ABC):
     @property
     @abstractmethod
     def names(self) -> list[str]: ...
+
+    @property
+    def image_columns(self) -> list[str]:
+        """Those that it declares as images, and that may hold only their paths."""
+        return []
 
     @abstractmethod
     def write(self, file: IO[bytes]) -> None: ...
@@ -89,7 +97,7 @@ class PolarsFrame(Frame):
 
         frame = self.rows
         if not (objects := [name for name, kind in frame.schema.items() if kind == pl.Object]):
-            return frame.write_parquet(file, row_group_size=GROUP_ROWS)  # type: ignore[no-any-return]
+            return frame.write_parquet(file, row_group_size=_group_rows(frame.estimated_size(), len(frame)))  # type: ignore[no-any-return]
         spelled = [pl.Series(name, [*map(_as_json, frame[name])], pl.String) for name in objects]
         return _write(frame.with_columns(spelled).to_arrow(), objects, file)
 
@@ -126,13 +134,20 @@ class ArrowFrame(Frame):
 
 
 class DatasetFrame(ArrowFrame):
+    @property
+    def image_columns(self) -> list[str]:
+        from datasets import Image
+
+        features = self.rows.features.items()
+        return [name for name, kind in features if isinstance(getattr(kind, "feature", kind), Image)]
+
     def write(self, file: IO[bytes]) -> None:
         """Batch by batch, since a data set may be larger than memory."""
         if self.rows.format["type"] == "custom":
             raise InputError("The data set has a transform, which would be passed over. Apply it with `map`.")
         with pq.ParquetWriter(file, schema := self.rows.features.arrow_schema) as writer:
             for batch in self.rows.with_format("arrow").iter(GROUP_ROWS):
-                writer.write_table(batch.cast(schema))
+                writer.write_table(batch.cast(schema), _group_rows(batch.nbytes, len(batch)))
 
     def joined(self, places: list[int] | None, kept: Mapping[str, str], added: pa.Table) -> Any:
         from datasets import concatenate_datasets
@@ -176,10 +191,10 @@ class ListFrame(Frame):
         return table.to_pylist()
 
 
-def frame_of(data: Any) -> Frame:
+def frame_of(data: Any, image_column: str | None = None) -> Frame:
     """It holds a shallow copy, so that rows which the user adds or drops later do not shift the results."""
     if _is(data, *_SERIES):
-        data = data.to_frame(TEXT_COLUMN)
+        data = data.to_frame(image_column or TEXT_COLUMN)
     if _is(data, "pandas.DataFrame"):
         return PandasFrame(data.copy(deep=False))
     if _is(data, "polars.DataFrame"):
@@ -197,7 +212,7 @@ def frame_of(data: Any) -> Frame:
             f"The rows cannot be read from a {type(data).__name__}. Give a pandas or polars frame, "
             "an Arrow table, a Dataset, a list of dicts or texts, or a path."
         )
-    return ListFrame([_as_row(place, item) for place, item in enumerate(data)])
+    return ListFrame([_as_row(place, item, image_column) for place, item in enumerate(data)])
 
 
 def _is(data: object, *kinds: str) -> bool:
@@ -205,7 +220,9 @@ def _is(data: object, *kinds: str) -> bool:
     return isinstance(data, tuple(found))
 
 
-def _as_row(place: int, item: object) -> dict[str, Any]:
+def _as_row(place: int, item: object, image_column: str | None) -> dict[str, Any]:
+    if is_pil_image(item) or (image_column and isinstance(item, str | bytes)):
+        return {image_column or IMAGE_COLUMN: item}
     match item:
         case Mapping():
             return dict(item)
@@ -215,7 +232,7 @@ def _as_row(place: int, item: object) -> dict[str, Any]:
             return {"messages": item}
     kind = type(item).__name__
     raise InputError(
-        f"Item {place} is of the type {kind}, and a row is a dict, a text or a list of messages."
+        f"Item {place} is of the type {kind}, and a row is a dict, a text, an image or a list of messages."
     )
 
 
@@ -233,6 +250,8 @@ def _as_json(value: object) -> str:
     """What JSON has no form for goes as its text. It only reaches a prompt if a template names it."""
 
     def plain(other: Any) -> object:
+        if image := image_cell(other):
+            return image
         if hasattr(other, "tolist"):  # numpy's arrays and numbers
             return other.tolist()
         if _is_missing(other):
@@ -256,4 +275,8 @@ def _write(table: pa.Table, json_columns: Sequence[str], file: IO[bytes]) -> Non
     for name in json_columns:
         texts = table[name].cast(pa.string()).cast(pa.json_())
         table = table.set_column(table.schema.get_field_index(name), name, texts)
-    pq.write_table(table, file, row_group_size=GROUP_ROWS)
+    pq.write_table(table, file, row_group_size=_group_rows(table.nbytes, len(table)))
+
+
+def _group_rows(size: int, rows: int) -> int:
+    return min(max(GROUP_BYTES * rows // (size + 1), 1), GROUP_ROWS)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+from ..protocol.jobs import FILE_OPTIONS
 from .choosing import destination_of, source_of
 from .destinations import Destination
 from .errors import OptionError
@@ -27,6 +28,7 @@ class Order:
 def order_of(data: object, keywords: Mapping[str, Any]) -> Iterator[Order]:
     """Refuses what can be refused before an upload or a model's load. Every job starts here."""
     from .checks import check_ids, check_rows  # loads the readers of every format
+    from .image_paths import image_columns, with_images_read
 
     options = Options.of(keywords)
     output = options.own.output
@@ -47,13 +49,18 @@ def order_of(data: object, keywords: Mapping[str, Any]) -> Iterator[Order]:
 
         destination = check_update(options, destination)
         memo = earlier_memo(options, destination)
-    with nullcontext(AtService(input_url, ())) if input_url else source_of(data) as source:
+    image_column = next(iter(image_columns(options.request)), None)
+    with nullcontext(AtService(input_url, ())) if input_url else source_of(data, image_column) as source:
         for given in source.given:
             if destination and destination.is_read_by(given):
                 raise OptionError(f"The results would become a part of the input, {given}. Change `output`.")
         for file in source.files:
             if destination and file.path and destination.overwrites(file.path):
                 raise OptionError(f"The results would overwrite the input, {file.place}. Change `output`.")
-        check_rows(source, options.request)
-        check_ids(source, options.request)
-        yield Order(source, options, destination, memo)
+        with with_images_read(source, options.request) as whole:
+            if whole is not source:  # whose files they were for
+                request = {name: value for name, value in options.request.items() if name not in FILE_OPTIONS}
+                options = replace(options, request=request)
+            check_rows(whole, options.request)
+            check_ids(whole, options.request)
+            yield Order(whole, options, destination, memo)

@@ -10,15 +10,16 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO
+from typing import IO, Self
 
 from ..formats.streams import GZIP_MAGIC, ZSTD_MAGIC, Chunks
 from ..locations.drivers import read_unchanged
-from ..locations.listing import list_files
+from ..locations.listing import is_picture, list_files
 from ..locations.urls import Entry, Location, LocationError
+from ..protocol.strict_json import dumps
+from .environment import read_settings
 from .errors import InputError, writing
 from .sources import BLOCK_BYTES, InputFile, Source
 
@@ -29,6 +30,9 @@ _JSON_START = re.compile(rb'\s*([{\[]|"([^"\\\n]|\\.)*+"[ \t]*(\r?\n|$)|$)')  # 
 @dataclass(frozen=True)
 class Files(Source):
     versions: Sequence[str | None]  # for each file that is too far away to read just for its digest
+
+    def rewritten(self, files: Sequence[InputFile], notes: Sequence[str]) -> Self:
+        return replace(super().rewritten(files, notes), versions=[None] * len(files))
 
     def identify(self, digest: "hashlib._Hash") -> object:
         if list(self.versions) == [None]:
@@ -44,13 +48,23 @@ class Files(Source):
 
 
 @contextmanager
-def files_of(names: Sequence[str]) -> Iterator[Source]:
+def files_of(names: Sequence[str], image_column: str | None = None) -> Iterator[Source]:
+    """With an `image_column`, they may be pictures, each of which is then a row with its path."""
     with ExitStack() as cleanup, _refusing():
         given = [Location.parse(name) for name in names if name != STANDARD_INPUT]
         pipes = [
             location for location in given if location.scheme == "file" and Path(location.path).is_fifo()
         ]
-        listing = list_files(location for location in given if location not in pipes)
+        stored = [location for location in given if location not in pipes]
+        listing = list_files(stored, pictures=read_settings().max_rows if image_column else 0)
+        notes = [f"Some files are {listing.warning}."] if listing.warning else []
+        if image_column and any(is_picture(entry.location) for entry in listing.files):
+            if len(stored) < len(names) or not all(is_picture(entry.location) for entry in listing.files):
+                raise InputError("Give either pictures or files of rows, and not both.")
+            rows = b"".join(dumps({image_column: str(entry.location)}) + b"\n" for entry in listing.files)
+            file = _saved(io.BytesIO(rows), "pictures.jsonl", "the pictures", cleanup)
+            yield Files(", ".join(names), [file], [None], notes=notes, given=given)
+            return
         several = len(listing.files) + len(names) - len(given) + len(pipes) > 1
         found = [(listed(entry, several), _version(entry)) for entry in listing.files]
         for pipe in pipes:
@@ -63,7 +77,6 @@ def files_of(names: Sequence[str]) -> Iterator[Source]:
         ]  # an upload needs a byte
         files, versions = zip(*found, strict=True)
         title = found[0][0].name if not several else ", ".join(names)
-        notes = [f"Some files are {listing.warning}."] if listing.warning else []
         yield Files(title, files, versions, notes=notes, given=given)
 
 
@@ -77,7 +90,9 @@ def listed(entry: Entry, several: bool) -> InputFile:
 
     path = Path(location.path) if location.scheme == "file" else None
     name = str(location) if several else location.name
-    return InputFile(name, str(location), entry.size, lambda: io.BufferedReader(Chunks(chunks())), path)
+    return InputFile(
+        name, str(location), entry.size, lambda: io.BufferedReader(Chunks(chunks())), path, location
+    )
 
 
 def _version(entry: Entry) -> str | None:
@@ -90,11 +105,8 @@ def _saved(data: IO[bytes], name: str, place: str, cleanup: ExitStack) -> InputF
         copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(data, copy, BLOCK_BYTES)
         copy.flush()
-    size, read_at = copy.tell(), partial(os.pread, copy.fileno(), BLOCK_BYTES)
-    name += "" if Path(name).suffix else _suffix_of(read_at(0))
-    return InputFile(
-        name, place, size, lambda: io.BufferedReader(Chunks(map(read_at, range(0, size, BLOCK_BYTES))))
-    )
+    name += "" if Path(name).suffix else _suffix_of(os.pread(copy.fileno(), BLOCK_BYTES, 0))
+    return InputFile.of_copy(copy, name, place)
 
 
 def _suffix_of(start: bytes) -> str:

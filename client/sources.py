@@ -1,13 +1,16 @@
 """Where a job's rows come from."""
 
 import hashlib
+import io
+import os
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, ClassVar, Self
 
+from ..formats.streams import Chunks
 from ..locations.urls import Location
 from .errors import InputError
 
@@ -26,6 +29,7 @@ class InputFile:
     size: int
     open: Callable[[], AbstractContextManager[IO[bytes]]]
     path: Path | None = None  # if it is a file of the user's on this machine
+    location: Location | None = None  # where it lies, unless it is a copy
 
     @classmethod
     def at(cls, path: Path) -> Self:
@@ -34,6 +38,13 @@ class InputFile:
         if not path.is_file():
             raise InputError(f"{path} is not a regular file. Save the rows in one first.")
         return cls(path.name, str(path), path.stat().st_size, lambda: path.open("rb"), path)
+
+    @classmethod
+    def of_copy(cls, copy: IO[bytes], name: str, place: str) -> Self:
+        """Of a temporary file that has just been written."""
+        size, read_at = copy.tell(), partial(os.pread, copy.fileno(), BLOCK_BYTES)
+        starts = range(0, size, BLOCK_BYTES)
+        return cls(name, place, size, lambda: io.BufferedReader(Chunks(map(read_at, starts))))
 
     def blocks(self, size: int = BLOCK_BYTES) -> Generator[bytes]:
         with self.open() as data:
@@ -49,6 +60,15 @@ class Source:
     notes: Sequence[str] = field(default=(), kw_only=True)  # of how they were chosen, for the user
     given: Sequence[Location] = field(default=(), kw_only=True)  # the files, folders and globs as named
     in_memory: ClassVar[bool] = False  # `run` returns its results even if it also writes them
+
+    @property
+    def image_columns(self) -> Sequence[str]:
+        """Those whose paths are read even if the job names none."""
+        return ()
+
+    def rewritten(self, files: Sequence[InputFile], notes: Sequence[str]) -> Self:
+        """With a copy in each file's place."""
+        return replace(self, files=files, notes=[*self.notes, *notes])
 
     def send(self, upload: Callable[[InputFile], str]) -> dict[str, Any]:
         """The fields of POST /v1/jobs that name the input. `upload` gives a file's id."""

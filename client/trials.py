@@ -114,11 +114,15 @@ def _cells(cells: Mapping[str, Any]) -> str:
 def _text(value: object) -> str:
     match value:
         case str():
-            return value
+            return "[image]" if value.startswith("data:image/") else value
+        case {"bytes": str()}:
+            return "[image]"
         case {"role": role, "content": content}:
             return f"[{role}] {_text(content)}"
         case {"text": str(text)}:
             return text
+        case {"image_url": _}:
+            return "[image]"
         case [str() | dict(), *_]:
             return " ".join(map(_text, value))
     return json.dumps(value, ensure_ascii=False)

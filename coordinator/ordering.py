@@ -5,6 +5,8 @@ import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ..protocol.images import abridged
+from ..rows.images import urls_in
 from ..store.shards import Piece
 
 BLOCK_BYTES = 64  # about one page of the KV cache
@@ -35,6 +37,9 @@ class PrefixOrder:
 
     def add(self, piece: Piece, body: Mapping[str, Any]) -> None:
         text = ascii([body[name] for name in _PROMPT_FIELDS if name in body]).encode()
+        if urls := [*urls_in(body)]:  # an image is encoded once for the rows that run together
+            marks = (b"%*d" % (_HEAD_BLOCKS * BLOCK_BYTES, zlib.crc32(ascii(url).encode())) for url in urls)
+            text = b"".join([*marks, abridged(text)])
         # A checksum for each block: rows that begin with the same blocks sort side by side.
         starts = range(0, len(text), BLOCK_BYTES)[:_MOST_BLOCKS]
         key = b"".join([zlib.crc32(text[start : start + BLOCK_BYTES]).to_bytes(4) for start in starts])

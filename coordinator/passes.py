@@ -124,7 +124,12 @@ class Checking:
         info, files = models.require(database, name).info, models.tokenizer_files(database, name)
         try:
             self._translator = Translator(
-                name, info, files, max_n=settings.max_n, trust_remote_code=settings.trust_remote_code
+                name,
+                info,
+                files,
+                max_n=settings.max_n,
+                trust_remote_code=settings.trust_remote_code,
+                settings=settings,
             )
         except ModelError as error:
             raise FileError(str(error), "tokenizer_unavailable") from None

@@ -4,19 +4,18 @@ import asyncio
 import json
 import logging
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 import httpx2
 from standardwebhooks import Webhook
 
+from ..locations.addresses import WEBHOOK, guarded
 from ..protocol.errors import RequestError
 from ..settings import Settings
 from ..store import deliveries
 from ..store.database import Database
 from ..store.deliveries import Attempt, Receiver
-from .addresses import check_url, resolve
 
 log = logging.getLogger(__name__)
 
@@ -62,32 +61,15 @@ async def send(settings: Settings, url: str, event: Mapping[str, Any], secrets: 
         "webhook-signature": " ".join(Webhook(secret).sign(event["id"], now, body) for secret in secrets),
     }
     try:
-        async with asyncio.timeout(settings.webhook_timeout_seconds):
-            target = check_url(url, settings.webhook_allow)
-            *others, last = await asyncio.to_thread(resolve, target, settings.webhook_allow)
-            for address in others:
-                with suppress(httpx2.ConnectError):
-                    return await _post(target, address, headers, body)
-            return await _post(target, last, headers, body)
+        async with (
+            asyncio.timeout(settings.webhook_timeout_seconds),
+            guarded("POST", url, settings.webhook_allow, WEBHOOK, headers, body) as response,
+        ):
+            status = response.status_code
+            return Attempt(status, None if response.is_success else f"the receiver answered {status}")
     except TimeoutError:
         return Attempt(None, f"no answer within {settings.webhook_timeout_seconds:g} seconds")
     except RequestError as error:
         return Attempt(None, error.message)
     except (httpx2.HTTPError, OSError) as error:
         return Attempt(None, f"{type(error).__name__}: {error}"[:300])
-
-
-async def _post(url: httpx2.URL, address: str, headers: Mapping[str, str], body: str) -> Attempt:
-    """Connects to the address that was checked, through no proxy, follows no redirect and reads no body."""
-    async with (
-        httpx2.AsyncClient(trust_env=False, timeout=None) as client,
-        client.stream(
-            "POST",
-            url.copy_with(host=address),
-            headers={**headers, "host": url.netloc.decode()},
-            content=body,
-            extensions={"sni_hostname": url.raw_host.decode()},
-        ) as response,
-    ):
-        status = response.status_code
-        return Attempt(status, None if response.is_success else f"the receiver answered {status}")

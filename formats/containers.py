@@ -37,7 +37,7 @@ _REFUSED = {
     rb"\x93NUMPY": ("a NumPy array", _CONVERT),
     rb"\x80[\x02-\x05]": ("a Python pickle", _CONVERT),
     rb"%PDF-\d": ("a PDF document", "put its text in JSONL or CSV"),
-    rb"\x89PNG|\xff\xd8\xff": ("an image", "give a file of rows"),
+    rb"\x89PNG|\xff\xd8\xff": ("an image", "give a file of rows, or set `image_column` (--image-column)"),
     rb"\s*(?i:<!doctype html|<html[ >])": ("a web page", "download the data file itself"),
     rb"version https://git-lfs\.": ("a Git LFS pointer", "fetch the data with `git lfs pull`"),
 }

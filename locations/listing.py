@@ -26,6 +26,9 @@ _ROWS = re.compile(
     r"(\.(gz|gzip|zst|zstd|bz2|xz|lz4|zip))?",
     re.IGNORECASE | re.DOTALL,
 )
+_PICTURE = re.compile(
+    r".*\.(jpe?g|jfif|png|webp|gif|bmp|tiff?|avif|hei[cf]|jxl|jp2|svg)", re.IGNORECASE | re.DOTALL
+)
 
 Guard = Callable[[Location], object]  # raises for a place that must not be looked at
 
@@ -45,15 +48,20 @@ class Listing:
         return f"not read, since the name is not that of a file of rows: {names}. A glob chooses other files"
 
 
-def list_files(locations: Iterable[Location], guard: Guard = lambda location: None) -> Listing:
-    """A file that is named is read whatever its name. One that is named twice is read once."""
+def list_files(
+    locations: Iterable[Location], guard: Guard = lambda location: None, pictures: int = 0
+) -> Listing:
+    """A file that is named is read whatever its name. One that is named twice is read once.
+
+    With room for so many `pictures`, a folder that has no file of rows gives those.
+    """
     files: dict[Location, Entry] = {}
     others: dict[Location, Entry] = {}
     for location in locations:
-        chosen, rest = _expanded(location, guard)
+        chosen, rest = _expanded(location, guard, pictures)
         files |= {entry.location.absolute(): entry for entry in chosen}
         others |= {entry.location.absolute(): entry for entry in rest}
-        if len(files) > MAX_FILES:
+        if len(files) > MAX_FILES + min(pictures, sum(map(is_picture, files)) if pictures else 0):
             raise _too_many(location)
     return Listing(
         [files[name] for name in sorted(files, key=str)],
@@ -69,7 +77,11 @@ def would_list(location: Location, file: Location) -> bool:
     return file.is_within(folder) and _matches(pattern, names)
 
 
-def _expanded(location: Location, guard: Guard) -> tuple[list[Entry], list[Entry]]:
+def is_picture(location: Location) -> bool:
+    return bool(_PICTURE.fullmatch(location.name))
+
+
+def _expanded(location: Location, guard: Guard, pictures: int) -> tuple[list[Entry], list[Entry]]:
     """The files to read, and the ones to tell of."""
     folder, pattern = location.split_pattern()
     guard(folder)
@@ -86,13 +98,17 @@ def _expanded(location: Location, guard: Guard) -> tuple[list[Entry], list[Entry
     found = []
     for entry in _walk(reader, guard, pattern, [folder]):
         found.append(entry)
-        if len(found) > 2 * MAX_FILES:
+        if len(found) > 2 * MAX_FILES + pictures:
             raise _too_many(location)
     if not found:
         problem = "matches no file of rows" if pattern else "holds no file of rows"
         raise LocationError(f"{location} {problem}", "not_found")
     rows = [entry for entry in found if _holds_rows(entry.location.name)]
-    return (rows, [entry for entry in found if not _holds_rows(entry.location.name)]) if rows else (found, [])
+    others = [entry for entry in found if not _holds_rows(entry.location.name)]
+    if pictures:
+        rows = rows or [entry for entry in others if is_picture(entry.location)]
+        others = [entry for entry in others if not is_picture(entry.location)]
+    return (rows, others) if rows else (found, [])
 
 
 def _holds_rows(name: str) -> bool:

@@ -41,6 +41,7 @@ class GenerateStage(Fields):
     params: Params = {}  # noqa: RUF012
     schema: Params | None = Field(None, description="Each of its fields gets a column.")  # type: ignore[assignment]
     continues: Name | None = Field(None, description="An earlier `output`, whose conversation goes on.")
+    image_column: Name | None = Field(None, description="Its images come before the text.")
 
     @model_validator(mode="after")
     def _has_one_system(self) -> Self:
@@ -77,6 +78,7 @@ class DecideStage(Fields):
     model: ModelName
     state: Template
     questions: Questions
+    image_column: Name | None = Field(None, description="Its images come before the text.")
     params: Params = {}  # noqa: RUF012
 
 

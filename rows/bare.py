@@ -8,7 +8,8 @@ from ..protocol.bodies.decisions import DECISIONS
 from ..protocol.bodies.pooling import SCORE_NAMES
 from ..protocol.errors import RequestError
 from ..protocol.warnings import Remark
-from .layouts import prompts, table, turns
+from .images import ATTACHED
+from .layouts import pictures, prompts, table, turns
 from .layouts.cells import Cells, ambiguous, json_in_cell
 from .layouts.context import before_answer, in_context
 from .layouts.prompts import Prompt
@@ -16,7 +17,7 @@ from .layouts.rewards import reward_body
 from .layouts.turns import as_messages, is_conversation
 from .layouts.unused import remark_on_unused
 from .spec import JobSpec
-from .templates import column, columns_in, list_columns
+from .templates import Parts, column, columns_in, list_columns
 
 
 def bare_request(
@@ -45,12 +46,19 @@ def bare_request(
 
 def _generation_request(cells: Cells, found: Prompt | None, spec: JobSpec) -> tuple[Endpoint, dict[str, Any]]:
     raw = spec.endpoint == "/v1/completions"
-    prompt = found or prompts.implied_prompt(cells, as_text=raw)
+    urls = pictures.images_of_row(cells, spec, named=bool(found and found.named))
+    prompt = found or (
+        Prompt("") if urls and _has_no_text(cells) else prompts.implied_prompt(cells, as_text=raw)
+    )
     value = before_answer(cells, prompt, spec)
+    if raw and (urls or isinstance(value, Parts)):
+        raise RequestError("images need a conversation, and the row is sent as raw text", param="endpoint")
     # A conversation for a model with no chat template goes to chat all the same: that error names the remedy.
     if raw and (spec.endpoint_fixed or not is_conversation(value)):
         return spec.endpoint, {"prompt": _plain_text(cells, prompt, value)}
+    is_text = isinstance(value, str)
     value, fields = in_context(cells, prompt, value)
+    value = pictures.with_pictures(value, urls, last=is_text)
     has_system = spec.system is not None or spec.system_template is not None
     if has_system and not cells.used.isdisjoint(table.SYSTEM_COLUMNS) and not prompt.named:
         cells.remark(
@@ -58,8 +66,14 @@ def _generation_request(cells: Cells, found: Prompt | None, spec: JobSpec) -> tu
         )
     if spec.endpoint == "/v1/responses":
         fields |= {name: _flat_tools(fields[name]) for name in fields.keys() & {"tools", "tool_choice"}}
-        return spec.endpoint, {"input": value, **fields}
+        return spec.endpoint, {"input": pictures.as_input_items(value), **fields}
     return "/v1/chat/completions", {"messages": as_messages(value), **fields}
+
+
+def _has_no_text(cells: Cells) -> bool:
+    """Then its images are the whole prompt. Any other text may be a question under a name of its own."""
+    others = [name for name in prompts.possible_prompts(cells) if not name.startswith(ATTACHED)]
+    return not others and not any(name in cells for name in table.PROMPT_COLUMNS)
 
 
 def _plain_text(cells: Cells, prompt: Prompt, value: Any) -> Any:
@@ -107,11 +121,16 @@ def _decision_body(cells: Cells, prompt: Prompt | None, spec: JobSpec) -> dict[s
     if "state" in cells and not (prompt and (prompt.named or own is None)):
         prompt = Prompt(cells.raw("state"))
         cells.used.add("state")
-    state = (prompt or prompts.blank_prompt(cells)).value
+    assets = cells.take("assets") if isinstance(cells.get("assets"), dict) else {}
+    urls = pictures.images_of_row(cells, spec, named=bool(prompt and prompt.named))
+    state = (prompt or (Prompt("") if urls else prompts.blank_prompt(cells))).value
+    body = pictures.as_state(state, urls)
+    if assets:
+        body["assets"] = assets | body.get("assets", {})
     if own is None and "questions" not in spec.params:
         message = "the row has no `questions`, nor has its job; give `questions` (--questions) or `labels`"
         raise RequestError(message, code="missing_column", param="questions")
-    return {"state": state, "questions": json_in_cell(own) if isinstance(own, str) else own}
+    return body | {"questions": json_in_cell(own) if isinstance(own, str) else own}
 
 
 def _ranking_body(cells: Cells, spec: JobSpec, max_length: int) -> dict[str, Any]:

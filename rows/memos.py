@@ -23,7 +23,7 @@ from .spec import JobSpec, Stage
 # These say how files are read and written or how a job is handled, and change no answer to a given request.
 _INCIDENTAL = frozenset(
     {"endpoint_fixed", "other_models", "refused_rows_in_output", "limit", "sample", "memo_file_id"}
-    | {*FILE_OPTIONS, "file_format", "column_storage", *OutputOptions.model_fields}
+    | {*FILE_OPTIONS, "file_format", "column_storage", "takes_images", *OutputOptions.model_fields}
 )
 _KEY_START, _KEY_DIGITS = b'{"key":"', 32
 _SHOWN_CHARACTERS = 200

@@ -13,6 +13,7 @@ from ..protocol.limits import Limits
 from ..protocol.warnings import Remark
 from .bare import bare_request
 from .ids import id_in
+from .images import ATTACHED, urls_in, with_images
 from .layouts.own_results import unwrapped
 from .layouts.turns import as_messages, ends_with_answer
 from .lines import Row
@@ -21,6 +22,7 @@ from .templates import columns_in, reach, render
 from .values import MeantValues, check_finite, read_object
 
 ENVELOPE_KEYS = frozenset({"custom_id", "method", "url", "body"})
+_ATTACHED_KEY = f'"{ATTACHED}'.encode()
 
 
 @dataclass(slots=True)  # made twice for every row, and freezing would triple the cost of that
@@ -57,21 +59,30 @@ def parse_row(row: Row, spec: JobSpec, limits: Limits, *, checks_keys: bool = Fa
             remarks.append(Remark("duplicate_key", message))
             fields, stored = read_object(row, spec.column_storage, limits)
         custom_id = _custom_id(fields)
-        if spec.kind == "stages":
+        if has_files := _ATTACHED_KEY in stored:
+            own = strict_json.load_own(stored).items()
+            stored = strict_json.dumps({key: cell for key, cell in own if not key.startswith(ATTACHED)})
+        is_envelope = spec.kind != "stages" and _is_envelope(fields, spec)
+        meant = fields
+        if not is_envelope:
             columns = None if stored is row.data else stored
-            cells, body = _cells(fields, spec, limits, remarks)
+            if has_files or spec.image_column is not None:
+                meant = with_images(fields, spec.image_column, remarks, is_table=spec.file_format != "jsonl")
+        if spec.kind == "stages":
+            cells, body = _cells(meant, spec, limits, remarks)
+            if isinstance(fields, MeantValues) and spec.reads is not None:
+                check_finite(body["columns"])
             row_id = None if spec.id_column is None else id_in(fields, spec.id_column)
             return ParsedRow(
                 row.index, row.line, custom_id, columns, spec.endpoint, body, None, remarks, row_id, cells
             )
-        if _is_envelope(fields, spec):
+        if is_envelope:
             if not fields.keys() <= ENVELOPE_KEYS:
                 extra = strict_json.load_own(stored).items()
                 columns = strict_json.dumps({key: value for key, value in extra if key not in ENVELOPE_KEYS})
             endpoint, body = _envelope_request(fields, spec, remarks)
         else:
-            columns = None if stored is row.data else stored
-            endpoint, body = bare_request(fields, spec, limits.max_line_bytes, remarks)
+            endpoint, body = bare_request(meant, spec, limits.max_line_bytes, remarks)
             if spec.system and (named := columns_in(spec.system, fields)):
                 message = f"`system` is sent as it is, so {{{named[0]}}} is not filled in"
                 remedy = "`system_template` (--system-file) would fill it"
@@ -94,6 +105,11 @@ def parse_row(row: Row, spec: JobSpec, limits: Limits, *, checks_keys: bool = Fa
     return ParsedRow(row.index, row.line, custom_id, columns, endpoint, body, None, remarks, row_id)
 
 
+def images_of(row: ParsedRow) -> list[str]:
+    """The URL of each image that its request has, or that its stages read."""
+    return list(dict.fromkeys(urls_in(row.body)))
+
+
 def _cells(
     fields: Mapping[str, Any], spec: JobSpec, limits: Limits, remarks: list[Remark]
 ) -> tuple[Mapping[str, Any], dict[str, Any]]:
@@ -105,8 +121,6 @@ def _cells(
     for path in spec.reads:
         with suppress(RequestError):  # the row may be dropped before a stage needs it
             read[path] = reach(cells, path, "")
-    if isinstance(fields, MeantValues):
-        check_finite(read)
     return cells, {"columns": read}
 
 
@@ -163,6 +177,10 @@ def _envelope_request(
             "the row is a whole request, so `template`, `input_column` and `response_columns` do not apply"
         )
         remarks.append(Remark("unused_option", message))
+    if spec.image_column is not None:
+        remarks.append(
+            Remark("unused_option", "the row is a whole request, so `image_column` does not apply")
+        )
     if spec.drop_last_answer and ends_with_answer(body.get("messages")) and spec.kind != "reward":
         body["messages"] = body["messages"][:-1]
     return _envelope_endpoint(fields.get("url"), body, spec), body

@@ -57,6 +57,8 @@ class JobSpec:
     template: str | None = None
     system: str | None = None
     system_template: str | None = None
+    image_column: str | None = None
+    takes_images: bool = False  # its model does, so a data set's usual columns of them are sent unasked
     schema: dict[str, Any] | None = None
     labels: list[str] | None = None  # their question is in `params`
     response_columns: Sequence[str] | None = None

@@ -5,20 +5,25 @@ Nothing is evaluated.
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import groupby, islice
 from typing import Any
 
 from ..protocol.errors import RequestError
 from ..protocol.limits import past_limit
 from ..protocol.strict_json import loads
 from ..protocol.warnings import Remark
+from .images import Images, images_in, is_image, part_of
 
 MAX_STEPS = 64
 _STEP = re.compile(r"[.\[]")
 _ITEM = re.compile(r"\[(-?[0-9]{1,9})\]")
 _PLACEHOLDER = re.compile(r"(\{\{|\}\}|\{[^{}]*\})")
+
+
+class Parts(list[dict[str, Any]]):
+    """A filled template that has images among its texts, as the content of a message."""
 
 
 def check_braces(template: str, option: str) -> None:
@@ -27,9 +32,9 @@ def check_braces(template: str, option: str) -> None:
         raise RequestError(message, param=option)
 
 
-def check_template(template: str) -> None:
+def check_template(template: str, image_column: str | None = None) -> None:
     check_braces(template, "template")
-    if not placeholders(template):
+    if not placeholders(template) and image_column is None:
         raise RequestError("the template names no column; write {name} for one", param="template")
 
 
@@ -49,19 +54,45 @@ def render(
     remarks: list[Remark],
     option: str = "template",
 ) -> str:
-    parts = _PLACEHOLDER.split(template)
-    length = 0
-    for place in range(1, len(parts), 2):
-        part = parts[place]
-        parts[place] = part[0] if part in ("{{", "}}") else as_text(reach(columns, part[1:-1], option))
-        if not parts[place].strip():
-            message = f"the column {part[1:-1]!r} is blank, and the template uses it"
-            remarks.append(Remark("blank_cell", message))
-        length += len(parts[place])
+    if isinstance(text := render_parts(template, columns, max_length, remarks, option), Parts):
+        message = f"`{option}` names a column of images, but only a text can go there"
+        raise RequestError(message, code="wrong_type", param=option)
+    return text
+
+
+def render_parts(
+    template: str,
+    columns: Mapping[str, Any],
+    max_length: int,
+    remarks: list[Remark],
+    option: str = "template",
+) -> str | Parts:
+    """A text, unless it names a cell that has images."""
+    pieces: list[Any] = _PLACEHOLDER.split(template)
+    length, has_images = 0, False
+    for place in range(1, len(pieces), 2):
+        name = pieces[place][1:-1]
+        cell = pieces[place][0] if pieces[place] in ("{{", "}}") else reach(columns, name, option)
+        if is_image(cell):
+            pieces[place] = images_in(cell, name) or ""
+            has_images |= bool(pieces[place])
+            continue
+        pieces[place] = as_text(cell)
+        if not pieces[place].strip():
+            remarks.append(Remark("blank_cell", f"the column {name!r} is blank, and the template uses it"))
+        length += len(pieces[place])
         if length > max_length:
             message = past_limit("the filled template is too long", "max_line_bytes", max_length)
             raise RequestError(message, code="line_too_long", param=option)
-    return "".join(parts)
+    return Parts(_parts(pieces)) if has_images else "".join(pieces)
+
+
+def _parts(pieces: Iterable[Any]) -> Iterator[dict[str, Any]]:
+    for is_text, run in groupby(pieces, lambda piece: isinstance(piece, str)):
+        if not is_text:
+            yield from (part_of(url) for urls in run for url in urls)
+        elif text := "".join(run):
+            yield {"type": "text", "text": text}
 
 
 def key_in(fields: Mapping[str, Any], path: str) -> str | None:
@@ -87,7 +118,8 @@ def reach(columns: Mapping[str, Any], path: str, option: str) -> Any:
             and (item := _ITEM.match(rest))
             and -len(value) <= int(item[1]) < len(value)
         ):
-            value, rest = value[int(item[1])], rest[item.end() :]
+            chosen, rest = value[int(item[1])], rest[item.end() :]
+            value = Images([chosen]) if isinstance(value, Images) else chosen
         elif isinstance(value, dict) and rest[0] == "." and (key := key_in(value, rest[1:])) is not None:
             value, rest = value[key], rest[1 + len(key) :]
         else:

@@ -2,21 +2,24 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from ..protocol.errors import RequestError
 from ..protocol.limits import past_limit
 from ..protocol.warnings import Remark
 from ..rows import templates
+from ..rows.images import column_names, images_in, is_image
+from ..rows.layouts.pictures import as_state, with_pictures
 from ..rows.layouts.turns import as_openai
 from ..rows.parsing import ParsedRow
 from ..settings import Settings
 from ..translation import Translator
 
 Record = dict[str, Any]  # JSON
+Filled = TypeVar("Filled", bound=str | templates.Parts)
 
 
 @dataclass(slots=True)
@@ -52,25 +55,50 @@ class Cells:
         return value
 
     def fill(self, record: Record, template: str, named_by: str) -> str:
+        return self._filled(templates.render, record, template, named_by)
+
+    def _filled(self, render: Callable[..., Filled], record: Record, template: str, named_by: str) -> Filled:
         blanks: list[Remark] = []
-        cells = self._behind(record)
-        text = templates.render(template, cells, self.settings.max_line_bytes, blanks, named_by)
+        text = render(template, self._behind(record), self.settings.max_line_bytes, blanks, named_by)
         if blanks and not any(value == "" for value in record.values()):  # which `empty_answer` has told
             self.remarks += blanks
-        self.count_text(len(text))
+        self.count_text(
+            len(text) if isinstance(text, str) else sum(len(part.get("text", "")) for part in text)
+        )
         return text
 
-    def speech(self, record: Record, template: str, named_by: str) -> str | list[dict[str, Any]]:
-        """As `fill`, but a template that is only `{name}` gives a column of messages as it is."""
+    def state(self, record: Record, template: str, image_column: str | None) -> dict[str, Any]:
+        """A decision's, with its assets."""
+        filled = self._filled(templates.render_parts, record, template, "state")
+        return as_state(filled, self._images(record, template, image_column))
+
+    def speech(
+        self, record: Record, template: str, named_by: str, image_column: str | None = None
+    ) -> str | list[dict[str, Any]]:
+        """As `fill`, but with images, and a template that is only `{name}` gives its messages as they are."""
+        said = self._said(record, template, named_by)
+        shown: str | list[dict[str, Any]] = with_pictures(said, self._images(record, template, image_column))
+        return shown
+
+    def _images(self, record: Record, template: str, image_column: str | None) -> list[str]:
+        """Those that the template does not place."""
+        if image_column is None:
+            return []
+        cells = self._behind(record)
+        placed = templates.columns_in(template, cells)
+        names = (name for name in column_names(image_column, cells) if name not in placed)
+        return [url for name in names for url in images_in(cells.get(name), name)]
+
+    def _said(self, record: Record, template: str, named_by: str) -> str | list[dict[str, Any]]:
         path = template[1:-1]
         match self.value(record, path) if templates.placeholders(template) == [path] else None:
-            case str(text):
+            case str(text) if not is_image(text):
                 self.count_text(len(text))
                 return text
             case [{"role": str()}, *_] | [{"from": str()}, *_] as turns:
                 self.count_text(len(str(turns)))
                 return list(turns if "role" in turns[0] else as_openai(turns))
-        return self.fill(record, template, named_by)
+        return self._filled(templates.render_parts, record, template, named_by)
 
     def check_records(self, count: int) -> None:
         if count > (limit := self.settings.max_records):

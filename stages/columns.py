@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..formats.shapes import Shape
 from ..protocol.errors import RequestError
+from ..rows.images import column_names
 from ..rows.templates import check_braces, key_in, list_columns, placeholders
 
 # A match is a text that a pattern cut out, which may well spell a number.
@@ -49,6 +50,7 @@ class Columns:
         self.added: dict[str, Column] = {}
         self.needs: list[Need] = []
         self.read_later: set[str] = set()  # those of the added that some stage reads
+        self.images: list[str] = []  # the input's columns that some stage names as its `image_column`
         self.vectors: list[str] = []
         self.main: str | None = None  # the last that a model gave, which `output_column` renames
         self.most_records = 1  # to a row, where nothing splits texts
@@ -76,6 +78,12 @@ class Columns:
             raise RequestError(f"`{field}` names no column; write {{name}} for one", param=field)
         for path in dict.fromkeys(paths):
             self.read(path, field)
+
+    def read_images(self, image_column: str | None) -> None:
+        """A row may lack them, so they are no `Need`."""
+        names = column_names(image_column, self.added)
+        self.read_later.update(name for name in names if name in self.added)
+        self.images += [name for name in names if name not in self.added]
 
     def read_added(self, name: str, field: str, fits: Callable[[Column], object], what: str) -> Column:
         """For what no input can give."""

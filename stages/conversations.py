@@ -5,6 +5,7 @@ from typing import Any
 
 from ..protocol.bodies.responses import ResponsesBody
 from ..rows.answers import answers_in
+from ..rows.images import part_of, urls_in
 from ..rows.layouts.turns import is_conversation
 from ..rows.parsing import ParsedRow
 from ..translation.responses import as_chat
@@ -40,9 +41,11 @@ def beyond_plain_turns(row: ParsedRow, reply: Mapping[str, Any]) -> dict[str, An
 
 
 def beyond_plain_cells(row: ParsedRow, reply: Mapping[str, Any]) -> dict[str, Any] | None:
-    """The same for a job of stages, where such turns come from the input's columns, or have reasoning."""
+    """The same for a job of stages, where such turns come from the input, or have images or reasoning."""
     given = (value for value in row.body.get("columns", {}).values() if is_conversation(value))
     turns = [turn for each in given for turn in each if isinstance(turn, dict) and "role" in turn]
+    if next(urls_in(row.body), None):
+        turns.append({"content": [part_of("")]})
     if any(name.endswith("_reasoning") for record in reply["added"] for name in record):
         turns.append({"reasoning_content": ""})
     turns = [turn for turn in turns if not _is_plain(turn)]

@@ -9,6 +9,7 @@ from ..protocol.stages import DecideStage
 from ..rows.decisions import cells_of
 from ..translation import Reply
 from ..translation.decision_prompts import check_model
+from ..translation.images import no_images
 from .cells import Cells
 from .columns import INTEGER, Column, Columns
 from .records import Ask, Operation, Records, extras
@@ -23,7 +24,8 @@ class Decide(Operation[DecideStage]):
         self._questions = self.stage.model_dump(include={"questions"})["questions"]
         self._first = next(iter(questions))
         self.sequences = len(questions)
-        columns.read_template(self.stage.state, "state")
+        columns.read_template(self.stage.state, "state", may_be_constant=self.stage.image_column is not None)
+        columns.read_images(self.stage.image_column)
         for name, shape in columns_for(questions).items():
             columns.add(name, Column.of(shape), main=name in questions)
         columns.add(f"{self._first}_truncated_tokens", INTEGER._replace(optional=True))
@@ -35,15 +37,15 @@ class Decide(Operation[DecideStage]):
         check_params(DECISIONS, self.stage.params, max_n)
         if self.model:
             check_model(self.stage.model, self.model)
+            if self.stage.image_column and not self.model.image_placeholder:
+                raise no_images(self.stage.model)
 
     def ask(self, row: Cells, records: Records) -> list[Ask]:
         stage, asks = self.stage, []
         for record in records:
-            state = row.fill(record, stage.state, "state")
-            row.count_text(len(state) * (self.sequences - 1))  # each question has a copy
-            asks.append(
-                Ask(DECISIONS, with_params({"state": state, "questions": self._questions}, stage.params))
-            )
+            body = row.state(record, stage.state, stage.image_column)
+            row.count_text(len(body["state"]) * (self.sequences - 1))  # each question has a copy
+            asks.append(Ask(DECISIONS, with_params(body | {"questions": self._questions}, stage.params)))
         return asks
 
     def apply(self, row: Cells, records: Records, replies: Sequence[Reply]) -> Records:

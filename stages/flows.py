@@ -14,8 +14,10 @@ from ..protocol.exports import OutputOptions
 from ..protocol.jobs import JobKind, JobRequest
 from ..protocol.limits import past_limit
 from ..protocol.stages import STAGE_TYPES, stage_name
+from ..rows.images import column_names
 from ..rows.parsing import ParsedRow
 from ..rows.spec import Stage
+from ..rows.templates import columns_in
 from ..settings import Settings
 from .columns import Column, Columns
 from .operations import OPERATIONS
@@ -49,7 +51,7 @@ class Flow:
     @property
     def reads(self) -> list[str]:
         """Of the input."""
-        return list(dict.fromkeys(need.path for need in self.columns.needs))
+        return list(dict.fromkeys([*(need.path for need in self.columns.needs), *self.columns.images]))
 
     @property
     def endpoint(self) -> Endpoint:
@@ -105,10 +107,13 @@ def blaming(place: int, stage: Stage) -> Iterator[None]:
         raise RequestError(message, status_code=error.status_code, code=error.code, param=param) from None
 
 
-def stages_of(request: JobRequest) -> list[Stage] | None:
+def stages_of(request: JobRequest, models: Models | None = None) -> list[Stage] | None:
     """Those that the user wrote, or that `chunk` is short for. None for any other job."""
+    if request.stages:
+        stages = with_image_column(as_stored(request.stages), request.image_column, models or {})
+        return with_defaults(stages, request.params)
     if request.chunk is None:
-        return with_defaults(as_stored(request.stages), request.params) if request.stages else None
+        return None
     sizes = {"tokens": request.chunk, "overlap": request.overlap or 0}
     stages = [
         Stage("split", request.model, None, None, {"column": "input", "output": "chunk", **sizes}),
@@ -129,6 +134,29 @@ def as_stored(given: Sequence[BaseModel]) -> list[Stage]:
             Stage(op, fields.pop("model", None), kinds[0] if len(kinds) == 1 else None, None, fields)
         )
     return stages
+
+
+def with_image_column(stages: list[Stage], image_column: str | None, models: Models) -> list[Stage]:
+    """A job's goes to each stage that begins with a model that takes images, unless a stage names it."""
+    if image_column is None:
+        return stages
+    names = dict.fromkeys([image_column, *column_names(image_column, {})])
+    texts = (each.fields.get(name, "") for each in stages for name in ("template", "state"))
+    if any(columns_in(text, names) for text in texts) or any(
+        "image_column" in each.fields for each in stages
+    ):
+        return stages
+    asking = [
+        each
+        for each in stages
+        if "image_column" in STAGE_TYPES[each.op].model_fields and "continues" not in each.fields
+    ]
+    if not asking:
+        raise RequestError("`image_column` needs a generate or a decide stage", param="image_column")
+    blind = {name for name, info in models.items() if not info.image_placeholder}
+    seeing = [each for each in asking if each.model not in blind] or asking  # which are then refused
+    given = {"image_column": image_column}
+    return [replace(each, fields=each.fields | given) if each in seeing else each for each in stages]
 
 
 def with_defaults(stages: Sequence[Stage], params: Mapping[str, Any], *, win: bool = False) -> list[Stage]:

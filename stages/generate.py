@@ -12,6 +12,7 @@ from ..rows.layouts.turns import as_messages, turn
 from ..rows.parsing import with_schema
 from ..rows.templates import as_text, columns_in
 from ..translation import Reply
+from ..translation.images import no_images
 from .cells import Cells, Record
 from .columns import TEXT, Column, Columns
 from .records import Ask, Operation, Records, extras
@@ -36,7 +37,9 @@ class Generate(Operation[GenerateStage]):
             what = "`output` of an earlier generate stage"
             found = columns.read_added(stage.continues, "continues", lambda each: each.conversation, what)
             self._earlier = found.conversation
-        columns.read_template(stage.template, "template", may_be_constant=stage.continues is not None)
+        varies = stage.continues is not None or stage.image_column is not None
+        columns.read_template(stage.template, "template", may_be_constant=varies)
+        columns.read_images(stage.image_column)
         if stage.system_template is not None:
             columns.read_template(stage.system_template, "system_template", may_be_constant=True)
         self._before, self._read_later = set(columns.added), columns.read_later
@@ -53,11 +56,13 @@ class Generate(Operation[GenerateStage]):
     def check(self, max_n: int) -> None:
         stage = self.stage
         assert self.endpoint
+        if stage.image_column and self.model and not self.model.image_placeholder:
+            raise no_images(stage.model)
         for name in _REFUSED:
             if stage.params.get(name):
                 message = f"`params.{name}` has no place in a stage, which makes a text of `template`"
                 raise RequestError(message, param=f"params.{name}")
-        for name in () if self._chats else ("system", "system_template", "continues"):
+        for name in () if self._chats else ("system", "system_template", "continues", "image_column"):
             if getattr(stage, name) is not None:
                 message = f"`{name}` needs a conversation, but {stage.model} has no chat template"
                 raise RequestError(message, param=name)
@@ -106,7 +111,7 @@ class Generate(Operation[GenerateStage]):
 
     def _prompt(self, row: Cells, record: Record) -> list[dict[str, Any]]:
         stage = self.stage
-        turns = as_messages(row.speech(record, stage.template, "template"))
+        turns = as_messages(row.speech(record, stage.template, "template", stage.image_column))
         if self._earlier:
             return [*self._earlier(row, record), *turns]
         system = stage.system

@@ -58,7 +58,7 @@ def add_inline(connection: Connection, job: Job, given: Sequence[Row], plan: Pla
     if plan:
         progress |= {"pending": False, "queued_until": span, "survey": plan.survey and plan.survey.dump()}
     [source] = sources.add(connection, job.number, [NewSource(span=span)], **progress)
-    rows.add(connection, source, given)
+    rows.add(connection, job.owner, source, given)
     if plan is None:
         return jobs.change(connection, job, total=count)
     shards.add(connection, job, source.number, plan.cuts)
@@ -118,7 +118,8 @@ def set_spans(connection: Connection, claim: Claim, spans: Mapping[int, int]) ->
 def store(connection: Connection, claim: Claim, page: Sequence[Waiting], survey: Survey | None) -> Claim:
     """Store those of the rows that are new, and return the job and the source as they are now."""
     new = [each for each in page if each.row.index >= claim.source.stored_until]
-    rows.add(connection, claim.source, [each.row for each in new])  # before the lock, which commits wait for
+    # Before the lock, which commits wait for.
+    rows.add(connection, claim.job.owner, claim.source, [each.row for each in new])
     rows.copy_records(connection, claim.source, [each.row.index for each in new if each.stage])
     now = _fence(connection, claim)
     if not new:

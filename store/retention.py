@@ -2,7 +2,7 @@
 
 from sqlalchemy import Table, delete, func, select
 
-from . import bulk, jobs, sources, tables
+from . import bulk, images, jobs, sources, tables
 from .columns import NOW
 from .database import Database
 
@@ -35,18 +35,19 @@ def purge(database: Database) -> None:
 
 
 def remove_rows(database: Database, job_number: int) -> None:
-    """Remove a job's rows, with their records and results."""
+    """Remove a job's rows, with their records, results and images."""
     _remove(database, tables.results, job_number)
     with database.read() as connection:
         every = sources.of_job(connection, job_number)
     for source in every:
         _remove(database, tables.records, source.number)
         _remove(database, tables.rows, source.number)
+        images.release(database, source.number)
 
 
 def _remove(database: Database, table: Table, group: int) -> None:
     group_column, place = table.primary_key.columns
-    size = table.c.size if "size" in table.c else func.length(table.c.data)
+    size = func.length(table.c.data) if "data" in table.c else table.c.size
     while True:
         with database.read() as connection:
             if (first := connection.scalar(select(func.min(place)).where(group_column == group))) is None:
@@ -63,7 +64,10 @@ def _remove(database: Database, table: Table, group: int) -> None:
 def remove_call(database: Database, job_number: int) -> None:
     """Remove a single request at once. If it is still running, its shard goes too, which aborts it."""
     own = select(tables.sources.c.number).where(tables.sources.c.job == job_number).scalar_subquery()
+    removal = delete(tables.rows).where(tables.rows.c.source == own)
     with database.write() as connection:
-        connection.execute(delete(tables.rows).where(tables.rows.c.source == own))
+        for source, gaps in connection.execute(removal.returning(*tables.rows.c["source", "gaps"])).all():
+            while gaps and images.release_some(connection, source):
+                pass
         connection.execute(delete(_jobs).where(_jobs.c.number == job_number))
         connection.execute(delete(tables.results).where(tables.results.c.job == job_number))

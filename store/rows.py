@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, func, literal, select
 
 from ..rows.lines import Row
-from . import bulk
+from . import bulk, images
 from .database import Database, insert_new
 from .sources import Source
 from .tables import records, results, rows
@@ -20,26 +20,38 @@ class Waiting(NamedTuple):
     record_bytes: int = 0
 
 
-def add(connection: Connection, source: Source, new: Sequence[Row]) -> None:
+def add(connection: Connection, owner: str, source: Source, new: Sequence[Row]) -> None:
     """Rows that are there already stay, so a plan can be repeated."""
     if new:
+        found: dict[str, bytes] = {}
+        cut = [images.cut_out(row.data, owner, found) for row in new]
         columns: dict[str, Sequence[Any]] = {
             "position": [row.index for row in new],
             "line": [row.line for row in new],
-            "data": [row.data for row in new],
+            "data": [left for left, _ in cut],
         }
+        if found:
+            images.keep(connection, source.number, found)
+            columns["gaps"] = [gaps or None for _, gaps in cut]
+            columns["size"] = [len(row.data) for row in new]
         bulk.add(connection, rows, source.number, columns, skip_taken=True)
 
 
 def fetch(connection: Connection, source: int, positions: Sequence[int], start: int = 0) -> dict[int, Row]:
     """By position. `start` makes each row's index of it."""
     found = bulk.fetch(connection, rows, source, positions).values()
-    return {position: Row(start + position, line, data) for _, position, line, data, *_ in found}
+    kept = images.load(connection, {digest for each in found for _, digest, _ in each.gaps or ()})
+    return {
+        position: Row(start + position, line, images.put_back(data, gaps, kept) if gaps else data)
+        for _, position, line, data, gaps, _ in found
+        if not gaps or all(digest in kept for _, digest, _ in gaps)  # else its job is being removed
+    }
 
 
 def sizes(connection: Connection, source: int, low: int, high: int) -> list[tuple[int, int]]:
     """The positions in a closed range, in order, each with its row's bytes."""
-    query = select(rows.c.position, func.length(rows.c.data)).order_by(rows.c.position)
+    whole = func.coalesce(rows.c.size, func.length(rows.c.data))
+    query = select(rows.c.position, whole).order_by(rows.c.position)
     found = connection.execute(query.where(rows.c.source == source, rows.c.position.between(low, high)))
     return [(position, size) for position, size in found]
 

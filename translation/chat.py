@@ -9,7 +9,7 @@ from ..engine.requests import Choice, Generated, Request
 from ..protocol.bodies.generation import ChatBody
 from ..protocol.bodies.replies import ChatChoice, ChatCompletion, FinishReason, ReplyMessage, ReplyToolCall
 from ..protocol.warnings import Remark
-from . import answers, conversations, grammars, prompts, remarks
+from . import answers, conversations, grammars, images, prompts, remarks
 from .batching import Tokenizing
 from .logprobs import chat_logprobs
 from .records import Origin, Prepared, Prompt, Reply, ServedModel, Usage, derived_id, generation_fields
@@ -19,11 +19,13 @@ from .sampling import sampling_for
 
 def prepare(model: ServedModel, body: ChatBody, origin: Origin) -> Tokenizing[Prepared]:
     continues, reach = body.continue_final_message, prompts.reach(model, body)
+    seen = yield from model.see([image.url for each in body.messages for image in each.images], origin.scope)
     rendered = yield from conversations.render_request(
-        model, body, reach=reach, add_generation_prompt=not continues
+        model, body, reach=reach, add_generation_prompt=not continues, seen=seen
     )
     max_tokens = body.max_completion_tokens or body.max_tokens
     prompt = prompts.from_ids(model, body, rendered.encoded, max_tokens)
+    images.check_whole(model.info, prompt.token_ids, seen.pictures)
     reply_format = conversations.chat_template(model, tools=bool(body.tools)).reply_format
     start = reply_format.start(rendered.text, body.messages[-1].text if continues else None)
     functions = {tool.function.name: tool.function for tool in body.callable_tools}
@@ -39,9 +41,9 @@ def prepare(model: ServedModel, body: ChatBody, origin: Origin) -> Tokenizing[Pr
         asides=reply_format.asides(start, calls=bool(functions)) if body.stop else (),
     )
     reader = Reader(model.tokenizer, reply_format, start, sampling, functions, continues)
-    request = Request(prompt.token_ids, sampling, scope=origin.scope)
+    request = Request(prompt.token_ids, sampling, scope=origin.scope, images=seen.pictures)
     chat = _Chat(model, body, prompt, reader, hold, origin, origin.reply_id("chatcmpl-", [request]))
-    noticed = [*remarks.on_inputs([prompt]), *rendered.remarks]
+    noticed = [*remarks.on_inputs([prompt]), *rendered.remarks, *seen.remarks]
     if body.reasoning_effort == "none" and (start.thinking or reply_format.is_harmony):
         noticed.append(Remark("effort_unused", "`reasoning_effort` is none, but this model always reasons"))
     return Prepared((request,), chat.reply, tuple(noticed))

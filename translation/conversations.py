@@ -12,6 +12,7 @@ from .batching import Tokenizing
 from .chat_templates import ChatTemplate
 from .encoding import Encoded, encode_chat
 from .excerpts import Reach
+from .images import Seen, no_images
 from .records import ServedModel
 
 
@@ -43,7 +44,12 @@ def render(
     add_generation_prompt: bool = False,
     continue_final_message: bool = False,
     add_special_tokens: bool | None = None,
+    seen: Seen | None = None,
 ) -> Tokenizing[Rendered]:
+    if seen is None and any(message.images for message in messages):
+        if model.info.image_placeholder is None:
+            raise no_images(model.name)
+        raise RequestError("this route counts no image's tokens; a job with `dry_run` does", param="messages")
     template = chat_template(model, tools=bool(tools))
     fit = template.fit(messages, tools, variables or {}, add_generation_prompt=add_generation_prompt)
     turns, declared = fit.form.apply(messages, tools)
@@ -54,6 +60,7 @@ def render(
         add_generation_prompt=add_generation_prompt,
         continue_final_message=continue_final_message,
         add_special_tokens=bool(add_special_tokens),
+        expand=seen.expand if seen else None,
         tools=declared,
         variables=variables,
     )
@@ -62,7 +69,7 @@ def render(
 
 
 def render_request(
-    model: ServedModel, body: ChatBody, *, reach: Reach, add_generation_prompt: bool
+    model: ServedModel, body: ChatBody, *, reach: Reach, add_generation_prompt: bool, seen: Seen | None = None
 ) -> Tokenizing[Rendered]:
     template = chat_template(model, tools=bool(body.tools))
     # Our own guide to tools invites a call, so it is left out where none may be made.
@@ -76,6 +83,7 @@ def render_request(
         add_generation_prompt=add_generation_prompt,
         continue_final_message=body.continue_final_message,
         add_special_tokens=body.add_special_tokens,
+        seen=seen,
     )
     return Rendered(rendered.text, rendered.encoded, (*rendered.remarks, *_unused_hints(body, template)))
 
@@ -114,3 +122,7 @@ def _unused_hints(body: ChatBody, template: ChatTemplate) -> Iterator[Remark]:
     if body.verbosity not in (None, "medium") and "verbosity" not in template.variables:
         message = "the model's chat template has no setting for `verbosity`; ask for the length in the prompt"
         yield Remark("verbosity_unused", message)
+    if any(image.detail == "low" for each in body.messages for image in each.images):
+        yield Remark(
+            "detail_unused", "the model's processor sizes an image, whatever its `detail`; scale it down"
+        )

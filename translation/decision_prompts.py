@@ -7,8 +7,10 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from ..engine.model_info import ModelInfo
+from ..engine.pictures import Picture
 from ..protocol.bodies.messages import Message
 from ..protocol.errors import RequestError
+from .assets import Assets
 from .chat_templates import ChatTemplate
 from .encoding import check_unicode
 from .tokenizer import Tokenizer
@@ -23,6 +25,7 @@ class Asked:
 
     token_ids: tuple[int, ...]
     marks: list[tuple[Question, int]]
+    pictures: tuple[Picture, ...] = ()
 
 
 class DecisionPrompts:
@@ -55,13 +58,16 @@ class DecisionPrompts:
     def temperature(self, question: Question) -> float:
         return float(self._config.temperature.get(question.type, 1.0))
 
-    def write(self, state: Any, questions: Sequence[Question]) -> Iterator[Asked]:
+    def write(
+        self, state: Any, questions: Sequence[Question], assets: Assets | None = None
+    ) -> Iterator[Asked]:
         """A prompt for each question, or one for all if the model's template takes them together."""
         state = json.loads(self._as_text(state))
         for group in [questions] if "questions" in self._reads else [[each] for each in questions]:
             token_ids: list[int] = []
             marks = []
-            for token_id in self._token_ids(state, group):
+            shown: list[Picture] = []
+            for token_id in self._token_ids(state, group, assets, shown):
                 if token_id == self._mark:
                     marks.append(len(token_ids))
                 elif token_id != self._split:
@@ -70,20 +76,27 @@ class DecisionPrompts:
             if len(marks) < len(group) or not marks[0]:
                 message = "the model's decision template does not mark a place to answer for each question"
                 raise RequestError(message, code="unsupported_model", param="model")
-            yield Asked(tuple(token_ids), list(zip(group, marks, strict=False)))
+            yield Asked(tuple(token_ids), list(zip(group, marks, strict=False)), tuple(shown))
 
-    def _token_ids(self, state: Any, group: Sequence[Question]) -> list[int]:
+    def _token_ids(
+        self, state: Any, group: Sequence[Question], assets: Assets | None, shown: list[Picture]
+    ) -> list[int]:
         turns: Sequence[Mapping[str, Any]] = [{"role": "user", "content": ""}]
         variables: dict[str, Any] = dict(_VARIABLES)
         if self._chat:
-            messages = [Message(role="user", content=self._usual.render(state=state, question=group[0]))]
+            text = self._usual.render(state=state, question=group[0])
+            messages = [Message(role="user", content=text)]
             fit = self._chat.fit(messages, (), _VARIABLES, add_generation_prompt=True)
             turns, _ = fit.form.apply(messages, ())
+            if assets:
+                turns = [{"role": "user", "content": assets.parts_of(text, shown)}]
         else:
             inputs = {"state": state, "question": asdict(group[0]), "questions": [*map(asdict, group)]}
-            variables |= {name: value for name, value in inputs.items() if name in self._reads}
+            read = {name: value for name, value in inputs.items() if name in self._reads}
+            variables |= assets.placed_in(read, shown) if assets else read
         return self._tokenizer.chat_ids(
             turns,
+            assets.expanding(shown) if assets and shown else None,
             add_generation_prompt=True,
             variables=variables,
             chat_template=self._config.chat_template,

@@ -3,13 +3,17 @@
 import json
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
+from ..engine.pictures import Picture
 from ..engine.requests import Pooled, Request
 from ..protocol.bodies.decisions import DecisionBody
 from ..protocol.bodies.replies import Decision
 from ..protocol.errors import RequestError
-from . import encoding, prompts, remarks
+from ..protocol.warnings import Remark
+from . import encoding, images, prompts, remarks
+from .assets import Assets, url_of
 from .batching import Tokenizing
 from .decision_prompts import Asked, Question
 from .excerpts import affordable_characters
@@ -23,18 +27,39 @@ def prepare(model: ServedModel, body: DecisionBody, origin: Origin) -> Tokenizin
     given = body.model_dump(include={"questions"})["questions"]
     for question in given.values():
         _check_characters(model, question, "a question", "shorten it")
-    asked, cut = yield from _fitted(model, body, writer.questions(given))
+    seen = yield from model.see([*map(url_of, body.assets.values())], origin.scope)
+    named = dict(zip(body.assets, seen.pictures, strict=True))
+    assets = Assets(named, model.viewer) if named and model.viewer else None
+    asked, cut = yield from _fitted(model, body, writer.questions(given), assets)
     requests = tuple(
-        Request(prompt.token_ids[:mark], scope=origin.scope, labels=writer.labels(question))
+        Request(
+            prompt.token_ids[:mark],
+            scope=origin.scope,
+            labels=writer.labels(question),
+            images=_pictures_before(model, prompt, mark),
+        )
         for prompt in asked
         for question, mark in prompt.marks
     )
     whole = Prompt((), truncated_tokens=cut)
-    return Prepared(requests, partial(_reply, model, asked, whole), remarks.on_inputs([whole]))
+    noticed = [*remarks.on_inputs([whole]), *seen.remarks]
+    for name in assets.unused if assets else ():
+        noticed.append(
+            Remark("unused_asset", f"no text has {name!r:.80}, so the model does not see that image")
+        )
+    return Prepared(requests, partial(_reply, model, asked, whole), tuple(noticed))
+
+
+def _pictures_before(model: ServedModel, prompt: Asked, mark: int) -> tuple[Picture, ...]:
+    if not prompt.pictures:
+        return ()
+    tokens = prompt.token_ids[:mark].count(model.info.image_token_id)
+    ends = accumulate(picture.tokens for picture in prompt.pictures)
+    return tuple(picture for picture, end in zip(prompt.pictures, ends, strict=True) if end <= tokens)
 
 
 def _fitted(
-    model: ServedModel, body: DecisionBody, questions: Sequence[Question]
+    model: ServedModel, body: DecisionBody, questions: Sequence[Question], assets: Assets | None
 ) -> Tokenizing[tuple[list[Asked], int]]:
     """Also how many tokens `truncate` cut. They are the state's, since a question must stay whole."""
     tokenizer, limit = model.tokenizer, model.info.max_length
@@ -44,7 +69,7 @@ def _fitted(
         )
         _check_characters(model, body.state, '"state"', remedy)
         asked = []
-        for prompt in model.decision_prompts.write(body.state, questions):
+        for prompt in model.decision_prompts.write(body.state, questions, assets):
             if len(prompt.token_ids) > limit:
                 raise _too_long(
                     model, f"with its question, the input has {len(prompt.token_ids):,} tokens", remedy
@@ -56,7 +81,9 @@ def _fitted(
     while True:
         ids = whole.token_ids[-kept:] if body.truncate == "left" else whole.token_ids[:kept]
         state = body.state if kept == whole.count else tokenizer.decode(ids)
-        asked = list(model.decision_prompts.write(state, questions))
+        if assets and assets.count_in(state) < assets.count_in(body.state):
+            raise images.would_cut()
+        asked = list(model.decision_prompts.write(state, questions, assets))
         if (excess := max(len(prompt.token_ids) for prompt in asked) - limit) <= 0:
             return asked, whole.count - kept
         if (kept := kept - excess) <= 0:

@@ -7,7 +7,7 @@ from typing import Any, Unpack
 from ..protocol.bodies.fields import Side
 from .batching import Tokenizing
 from .excerpts import EXACT_LENGTHS, MANY_CHARACTERS, Excerpt, Reach, affordable_characters, read
-from .tokenizer import ChatOptions, TextError, Tokenizer
+from .tokenizer import ChatOptions, Expand, TextError, Tokenizer
 
 
 @dataclass(slots=True)
@@ -60,17 +60,19 @@ def encode_chat(
     reach: Reach,
     *,
     add_special_tokens: bool = False,
+    expand: Expand | None = None,
     **options: Unpack[ChatOptions],
 ) -> Tokenizing[tuple[str, Encoded]]:
     """The rendered conversation, and its ids."""
     text = tokenizer.render_chat(messages, **options)
     if add_special_tokens or not tokenizer.sanitizes:
-        return text, (yield from encode(tokenizer, text, None, reach, add_special_tokens))
+        whole = expand(text) if expand else text
+        return text, (yield from encode(tokenizer, whole, None, reach, add_special_tokens))
     # Only the template can tell users' text from its own, and it reads all.
     if len(text) > affordable_characters(reach.max_length):
         raise TextError(f"the conversation has {len(text):,} characters, far more than the model takes")
     check_unicode(text)
-    return text, Encoded(tokenizer.chat_ids(messages, **options))
+    return text, Encoded(tokenizer.chat_ids(messages, expand, **options))
 
 
 def check_unicode(*texts: str) -> None:

@@ -13,8 +13,10 @@ from ..engine.requests import Generated, Pooled, Request
 from ..protocol.bodies import Endpoint
 from ..protocol.bodies.replies import CompletionUsage, Generation, InputUsage, Truncatable
 from ..protocol.warnings import Remark
+from .batching import Tokenizing
 from .chat_templates import ChatTemplate
 from .decision_prompts import DecisionPrompts
+from .images import Seen, Viewer, no_images
 from .tokenizer import Tokenizer
 
 
@@ -24,6 +26,15 @@ class ServedModel:
     info: ModelInfo
     tokenizer: Tokenizer
     fingerprint: str
+    viewer: Viewer | None = None  # None where only texts are read
+
+    def see(self, urls: Sequence[str], scope: str) -> Tokenizing[Seen]:
+        if not urls:
+            return Seen()
+        if self.info.image_placeholder is None:
+            raise no_images(self.name)
+        assert self.viewer
+        return (yield from self.viewer.see(urls, scope))
 
     @cached_property
     def plain_template(self) -> ChatTemplate:
@@ -60,7 +71,8 @@ class Origin:
 
     def reply_id(self, prefix: str, requests: Sequence[Request]) -> str:
         """The tokens count too, since a conversation's next turn may come as the same row of another job."""
-        return derived_id(prefix, self.seed, *(array("q", request.token_ids) for request in requests))
+        images = (picture.digest for request in requests for picture in request.images)
+        return derived_id(prefix, self.seed, *(array("q", each.token_ids) for each in requests), *images)
 
 
 @dataclass(frozen=True, slots=True)

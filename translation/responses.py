@@ -21,6 +21,7 @@ from ..protocol.bodies.responses import (
     CallItem,
     CallOutputItem,
     FlatNamedTool,
+    ItemImage,
     ItemText,
     MessageItem,
     ResponsesBody,
@@ -106,11 +107,14 @@ def _messages(body: ResponsesBody) -> list[dict[str, Any]]:
     return messages
 
 
-def _content(content: str | Sequence[ItemText | RefusalPart]) -> str | list[dict[str, str]]:
-    if isinstance(content, str):
-        return content
-    texts = (part.text if isinstance(part, ItemText) else part.refusal for part in content)
-    return [{"type": "text", "text": text} for text in texts]
+def _content(content: str | Sequence[ItemText | ItemImage | RefusalPart]) -> str | list[dict[str, Any]]:
+    return content if isinstance(content, str) else [*map(_part, content)]
+
+
+def _part(part: ItemText | ItemImage | RefusalPart) -> dict[str, Any]:
+    if isinstance(part, ItemImage):
+        return {"type": "image_url", "image_url": {"url": part.image_url, "detail": part.detail}}
+    return {"type": "text", "text": part.text if isinstance(part, ItemText) else part.refusal}
 
 
 def _as_response(body: ResponsesBody, sampling: Sampling, completion: Reply) -> Reply:

@@ -13,6 +13,7 @@ from ..protocol.bodies.replies import Labelled, RankedDocument, Ranking, RewardL
 from ..protocol.errors import RequestError
 from . import conversations, framing, prompts, remarks
 from .batching import Tokenizing, each
+from .images import no_images
 from .probabilities import sigmoid, softmax
 from .records import Origin, Prepared, Prompt, Reply, ServedModel, Usage
 
@@ -82,6 +83,8 @@ def _exchange(model: ServedModel, body: PoolingBody, prompt: Speech, response: S
     takes_pairs = model.tokenizer.chat_template is None or model.info.input_format
     if not (asked and takes_pairs):
         return (yield from _conversation(model, body, asked + answered))
+    if any(message.images for message in asked + answered):
+        raise no_images(model.name)
     beyond_text = isinstance(body, RewardBody) and (body.tools or body.chat_template_kwargs)
     if beyond_text or any(message.tool_calls for message in asked + answered):
         raise RequestError(

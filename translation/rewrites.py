@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, takewhile
 
-from ..protocol.bodies.messages import Message
+from ..protocol.bodies.messages import Message, Part, TextPart
 
 Rewrite = Callable[[Sequence[Message]], Iterator[Message]]
 
@@ -66,14 +66,19 @@ def _results_from_the_user(messages: Sequence[Message]) -> Iterator[Message]:
     for asks, neighbours in groupby(messages, lambda message: message.role in ("tool", "user")):
         run = list(neighbours)
         if asks and any(message.role == "tool" for message in run):
-            texts = (
-                f"<tool_response>\n{message.text}\n</tool_response>"
-                if message.role == "tool"
-                else message.text
-                for message in run
-            )
-            run = [Message(role="user", content="\n".join(texts))]
+            run = [Message(role="user", content=_as_one(run))]
         yield from run
+
+
+def _as_one(run: Sequence[Message]) -> str | list[Part]:
+    said = []
+    for at, message in enumerate(run):
+        before, after = ("<tool_response>\n", "\n</tool_response>") if message.role == "tool" else ("", "")
+        said.append(message.between("\n" * bool(at) + before, after))
+    if all(isinstance(each, str) for each in said):
+        return "".join(map(str, said))
+    parts = ([TextPart(type="text", text=each)] if isinstance(each, str) else each for each in said)
+    return [part for each in parts for part in each]
 
 
 # Each strays further from the caller's messages than all those before it together.

@@ -7,7 +7,7 @@ import os
 import re
 import tempfile
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, Required, TypedDict, Unpack
@@ -25,6 +25,9 @@ _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTES = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)) - set(_VISIBLE)))
 }
+
+
+Expand = Callable[[str], str]  # makes room for the images in a rendered prompt
 
 
 class TextError(ValueError):
@@ -129,10 +132,28 @@ class Tokenizer:
     def render_chat(self, messages: Sequence[Mapping[str, Any]], **options: Unpack[ChatOptions]) -> str:
         return str(self._apply_template(messages, options, tokenize=False))
 
-    def chat_ids(self, messages: Sequence[Mapping[str, Any]], **options: Unpack[ChatOptions]) -> list[int]:
+    def chat_ids(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        expand: Expand | None = None,
+        **options: Unpack[ChatOptions],
+    ) -> list[int]:
         """Tokenized by transformers, which alone can keep special tokens in users' texts as plain text."""
         with self._lock:
-            return list(self._apply_template(messages, options, tokenize=True))
+            if expand is None:
+                return list(self._apply_template(messages, options, tokenize=True))
+            # As its processors do: they mark users' special tokens, render, expand, and only then tokenize.
+            marking = {}
+            if options.get("sanitize_control_tokens", self.sanitizes):
+                tools, variables = options.get("tools"), dict(options.get("variables") or {})
+                source = self._wrapped.get_chat_template(options.get("chat_template"), tools)
+                [messages], tools, _, variables = self._wrapped._mark_chat_inputs(
+                    source, [messages], tools, None, variables, True, False
+                )
+                options = options | {"tools": tools, "variables": variables, "sanitize_control_tokens": False}
+                marking = {"sanitize_control_tokens": True}
+            text = expand(self._apply_template(messages, options, tokenize=False))
+            return list(self._wrapped(text, add_special_tokens=False, verbose=False, **marking).input_ids)
 
     def template_for(self, *, tools: bool) -> str:
         """The source of the chat template. A few models keep a second one for conversations with tools."""

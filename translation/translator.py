@@ -11,9 +11,11 @@ from ..engine.requests import Failed, Generated, Pooled, Request, Result
 from ..protocol.bodies import ENDPOINT_KINDS, Endpoint, parse_body
 from ..protocol.bodies.generation import GenerationBody
 from ..protocol.errors import RequestError
+from ..settings import Settings
 from . import chat, completions, decisions, embeddings, remarks, responses, rewards, scores
 from .batching import Tokenizing, each, run
 from .encoding import check_unicode
+from .images import Viewer
 from .records import Order, Origin, Prepared, Reply, ServedModel
 from .tokenizer import TextError, Tokenizer
 
@@ -43,7 +45,10 @@ class Translator:
         *,
         max_n: int,
         trust_remote_code: bool = False,
+        settings: Settings | None = None,
     ) -> None:
+        """`settings` has the limits on images. Unset, they are the defaults, and no URL is fetched."""
+        self._viewer = Viewer(info, tokenizer_files, settings or Settings.model_construct())
         tokenizer = Tokenizer(tokenizer_files, trust_remote_code=trust_remote_code)
         self._max_n = max_n
         self._serve(model_name, info, tokenizer)
@@ -56,7 +61,7 @@ class Translator:
         return other
 
     def _serve(self, model_name: str, info: ModelInfo, tokenizer: Tokenizer) -> None:
-        self._model = ServedModel(model_name, info, tokenizer, info.fingerprint)
+        self._model = ServedModel(model_name, info, tokenizer, info.fingerprint, self._viewer)
         self._lacking = remarks.on_model(info)
         self._model_within = functools.lru_cache(maxsize=16)(self._with_length)
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..protocol.bodies.messages import FunctionTool, Message, ToolCall
+from ..protocol.bodies.messages import FunctionTool, ImagePart, Message, Part, TextPart, ToolCall
 from .rewrites import Rewrite, results_after
 
 Turn = dict[str, Any]
@@ -42,7 +42,7 @@ class Form:
                 function.setdefault("description", "")
         if tools and self.tools_in == "first text":
             guide = _TOOL_GUIDE.format(functions="\n".join(map(_json, functions)))
-            update = {"content": f"{guide}\n\n{messages[0].text}", "refusal": None}
+            update = {"content": messages[0].between(f"{guide}\n\n"), "refusal": None}
             messages = [messages[0].model_copy(update=update), *messages[1:]]
         turns = [self._turn(message) for message in messages]
         if tools and self.tools_in == "system message":
@@ -54,7 +54,9 @@ class Form:
     def _turn(self, message: Message) -> Turn:
         kind = "system" if message.role == "developer" else message.role
         turn: Turn = {"role": message.role if self.knows_developer else kind, "content": message.text}
-        if kind in self.only_parts or (message.has_parts and kind not in self.only_text):
+        if message.images and isinstance(message.content, list):
+            turn["content"] = [*map(_part, message.content)]
+        elif kind in self.only_parts or (message.has_parts and kind not in self.only_text):
             turn["content"] = [{"type": "text", "text": text} for text in message.texts or [""]]
         for name in ("name", "tool_call_id"):
             if (value := getattr(message, name)) is not None:
@@ -73,6 +75,12 @@ class Form:
                 given if given and isinstance(given, str) else _json(function["arguments"])
             )
         return {"type": "function", "function": function} | ({"id": call.id} if call.id else {})
+
+
+def _part(part: Part) -> dict[str, str]:
+    if isinstance(part, ImagePart):
+        return {"type": "image"}
+    return {"type": "text", "text": part.text if isinstance(part, TextPart) else part.refusal}
 
 
 def call_id(number: int) -> str:

@@ -12,6 +12,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Sequence
 
 from ..engine.model_info import ModelError
+from ..engine.pictures import Picture
 from ..engine.requests import Request, Result
 from ..protocol.errors import RequestError
 from ..settings import MIB, Settings
@@ -21,6 +22,7 @@ from ..store.outcomes import Outcome
 from ..store.shares import ALONE, SPLIT, SUSPECT, Shard
 from ..store.step_times import StepTimes
 from ..translation import Translator
+from ..translation.images import IMAGES_AT_ONCE
 from . import result_sizes
 from .engine_process import EngineLost, EngineProcess
 from .row_work import RowWork, Workshop, refuse
@@ -58,6 +60,7 @@ class HeldRows:
         self._ready: list[tuple[int, int, RowWork]] = []  # a heap
         self._running: dict[RowWork, int] = {}  # with the expected size of its results
         self._load: Counter[str] = Counter()  # of the running rows
+        self._pictures: Counter[Picture] = Counter()  # with how many of those rows have each
         self._by_key: dict[int, RowWork] = {}
         self._outcomes: list[Outcome] = []
         self._crashed: dict[Lease, int] = {}
@@ -133,13 +136,14 @@ class HeldRows:
             if self._closed:
                 return
         self._busy_since["prepare"] = time.monotonic()
-        begun = self.workshop.begin(taken)
+        begun = self.workshop.begin(taken, IMAGES_AT_ONCE if self._info.image_placeholder else None)
         done = [
             self.workshop.finish(each) if isinstance(each, RowWork) and not each.requests else each
             for each in begun
         ]
         del self._busy_since["prepare"]
         with self._changed:
+            self._put_back(taken[len(begun) :])
             for work in done:
                 if isinstance(work, RowWork) and work.lease in self._left:
                     heapq.heappush(self._ready, (work.lease.shard.tier, next(self._numbers), work))
@@ -166,6 +170,14 @@ class HeldRows:
                     del self._waiting[owner]
         return taken
 
+    def _put_back(self, rows: Sequence[tuple[Lease, Leased]]) -> None:
+        """They are the next again."""
+        for lease, leased in (each for each in reversed(rows) if each[0] in self._left):
+            if not lease.rows:
+                place = (lease.shard.tier, lease.shard.rank, -next(self._numbers), lease)
+                heapq.heappush(self._waiting[lease.shard.owner], place)
+            lease.rows.appendleft(leased)
+
     def _feed(self) -> None:
         """Give the engine the ready rows that it has room for."""
         orders: list[tuple[int, Request, bool]] = []
@@ -175,7 +187,12 @@ class HeldRows:
             full = self._load["sequences"] >= self.room and tier != CALL_TIER
             if full or self._load["bytes"] >= most_bytes * (1 + (tier == CALL_TIER)):
                 break
+            new, room = work.pictures - self._pictures.keys(), self._settings.held_image_bytes
+            if new and self._load["picture_bytes"] >= room * (1 + (tier == CALL_TIER)):
+                break
             heapq.heappop(self._ready)
+            self._pictures.update(work.pictures)
+            self._load["picture_bytes"] += sum(picture.nbytes for picture in new)
             self._running[work] = expected = sum(map(result_sizes.expected_size, work.requests))
             self._load["sequences"] += work.sequences
             self._load["bytes"] += expected
@@ -192,6 +209,11 @@ class HeldRows:
     def _stop(self, work: RowWork) -> None:
         self._load["sequences"] -= work.sequences
         self._load["bytes"] -= self._running.pop(work)
+        for picture in work.pictures:
+            self._pictures[picture] -= 1
+            if not self._pictures[picture]:
+                del self._pictures[picture]
+                self._load["picture_bytes"] -= picture.nbytes
         if work.unanswered:
             self.engine.send(abort=[key for key in work.results if self._by_key.pop(key, None)])
 
@@ -250,7 +272,7 @@ class HeldRows:
             rows = list(self._running)
             job_ids = sorted({work.lease.job.id for work in rows})
             log.error(f"the engine {lost}; starting it again", extra={"rows": len(rows), "jobs": job_ids})
-            self._running, self._by_key, self._load = {}, {}, Counter()
+            self._running, self._by_key, self._load, self._pictures = {}, {}, Counter(), Counter()
             self.engine.close()
             self.engine = self._start_engine()
             self.engine_restarts += 1

@@ -6,11 +6,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import islice
 
+from ..engine.pictures import Picture
 from ..engine.requests import Request, Result
 from ..processes import logs
 from ..protocol import strict_json
 from ..protocol.errors import RequestError
 from ..rows import memos, results
+from ..rows.images import urls_in
 from ..rows.lines import Row
 from ..rows.parsing import ParsedRow, parse_row
 from ..rows.result_lines import line_bytes
@@ -44,6 +46,10 @@ class RowWork:
     unanswered: int = 0
     result_bytes: int = 0  # of those that have come
 
+    @property
+    def pictures(self) -> set[Picture]:
+        return {picture for request in self.requests for picture in request.images}
+
 
 @dataclass(frozen=True, slots=True)
 class Workshop:
@@ -54,8 +60,14 @@ class Workshop:
     max_length: int  # that this worker can hold
     encoder_decoder: bool = False
 
-    def begin(self, taken: Sequence[tuple[Lease, Leased]]) -> list[RowWork | Outcome]:
-        """A row has an outcome at once if it is refused, needs no engine, or is too long for this worker."""
+    def begin(
+        self, taken: Sequence[tuple[Lease, Leased]], most_images: int | None = None
+    ) -> list[RowWork | Outcome]:
+        """A row has an outcome at once if it is refused, needs no engine, or is too long for this worker.
+
+        It stops at the row that brings the images to `most_images`, and has an entry for each row so far.
+        """
+        images: set[str] = set()
         begun: list[RowWork | Outcome] = []
         asked: list[tuple[RowWork, int]] = []
         orders: list[Order] = []
@@ -83,6 +95,10 @@ class Workshop:
             else:
                 asked.append((work, len(own)))
                 orders += own
+                if most_images:
+                    images.update(url for order in own for url in urls_in(order.body))
+                    if len(images) >= most_images:
+                        break
         prepared = iter(self.translator.prepare_all(orders))
         return begun + [self._fit(work, list(islice(prepared, count))) for work, count in asked]
 
@@ -170,7 +186,7 @@ class Workshop:
             (name, view(work.parsed, record["reply"])) for name, view in RECIPES[job.spec.kind].views.items()
         )
         answers = answer_cells(job.spec, record["reply"])
-        cut = cut_of(answers, work.passage and work.passage.told)
+        cut = cut_of(answers, work.passage.told if work.passage else None)
         labels = [] if vectors else [*labels_in(job.spec, answers)]
         return Finished(result, size, {name: cells for name, cells in views if cells}, labels, cut)
 

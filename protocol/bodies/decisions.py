@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, field_validator
 
-from .fields import Body, Fields, check_text
+from .fields import Body, Fields, Name, check_text
 
 DECISIONS: Literal["/v1/systemone"] = "/v1/systemone"
 LABEL = "label"  # the one question that a list of labels stands for
@@ -88,17 +88,18 @@ def one_choice(labels: Iterable[str]) -> dict[str, Any]:
     return {LABEL: {"type": "choice", "criteria": dict.fromkeys(labels)}}
 
 
+class Asset(Fields):
+    type: Literal["image"] = "image"
+    format: str | None = Field(None, description="The image's own bytes outrank it.")
+    data_base64: str
+
+
 class DecisionBody(Body):
     state: Content = Field(description="What the questions are about: a text, or any JSON object or list.")
     questions: Questions
-    assets: dict[str, Any] = Field({}, description="Images, which are not supported. Leave it empty.")
-
-    @field_validator("assets")
-    @classmethod
-    def _has_no_images(cls, assets: dict[str, Any]) -> dict[str, Any]:
-        if assets:
-            raise ValueError("a decision cannot show the model images; leave it out")
-        return assets
+    assets: dict[Name, Asset | str] = Field(
+        {}, description="Images, or their URLs. The model sees each where a text has its key."
+    )
 
     @field_validator("add_special_tokens")
     @classmethod

@@ -24,6 +24,29 @@ class RefusalPart(Fields):
     refusal: str
 
 
+Detail = Literal["auto", "low", "high", "original"]
+
+
+class ImageUrl(Fields):
+    url: str = Field(description="A data: URL, or an http(s) one on a host that the operator has listed.")
+    detail: Detail | None = Field(None, description="The model's own processor chooses the size.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_bare(cls, given: Any) -> Any:
+        return {"url": given} if isinstance(given, str) else given
+
+
+class ImagePart(Fields):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+    prompt_cache_breakpoint: dict[str, Any] | None = None
+    cache_control: dict[str, Any] | None = None
+
+
+Part = TextPart | ImagePart | RefusalPart
+
+
 class FunctionCall(Fields):
     name: str
     arguments: str | dict[str, Any]
@@ -49,7 +72,7 @@ class ToolCall(Fields):
 
 class Message(Fields):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart | RefusalPart] | None = None
+    content: str | list[Part] | None = None
     name: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
@@ -80,7 +103,8 @@ class Message(Fields):
     @property
     def texts(self) -> list[str]:
         if isinstance(self.content, list):
-            texts = [part.text if isinstance(part, TextPart) else part.refusal for part in self.content]
+            said = (part for part in self.content if not isinstance(part, ImagePart))
+            texts = [part.text if isinstance(part, TextPart) else part.refusal for part in said]
         else:
             texts = [self.content] if self.content else []
         return [*texts, self.refusal] if self.refusal and self.refusal not in texts else texts
@@ -88,6 +112,18 @@ class Message(Fields):
     @property
     def text(self) -> str:
         return "\n".join(self.texts)
+
+    @property
+    def images(self) -> list[ImageUrl]:
+        parts = self.content if isinstance(self.content, list) else ()
+        return [part.image_url for part in parts if isinstance(part, ImagePart)]
+
+    def between(self, before: str, after: str = "") -> str | list[Part]:
+        """Its content with a text at either end."""
+        if not (self.images and isinstance(self.content, list)):
+            return before + self.text + after
+        first, last = ([TextPart(type="text", text=text)] if text else [] for text in (before, after))
+        return [*first, *self.content, *last]
 
     @property
     def thought(self) -> str | None:

@@ -1,4 +1,4 @@
-"""The body of /v1/responses: text and function calls, with no stored state."""
+"""The body of /v1/responses: text, images and function calls, with no stored state."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -6,7 +6,7 @@ from pydantic import Discriminator, Field, Tag, model_validator
 
 from .fields import Fields
 from .generation import Alternatives, Effort, GenerationBody, Verbosity
-from .messages import Function, RefusalPart, Schema, ToolMode
+from .messages import Detail, Function, RefusalPart, Schema, ToolMode
 
 
 class ItemText(Fields):
@@ -18,6 +18,15 @@ class ItemText(Fields):
     prompt_cache_breakpoint: dict[str, Any] | None = None
 
 
+class ItemImage(Fields):
+    type: Literal["input_image"]
+    image_url: str = Field(
+        description="A data: URL, or an http(s) one on a host that the operator has listed."
+    )
+    detail: Detail | None = None
+    prompt_cache_breakpoint: dict[str, Any] | None = None
+
+
 class InputItem(Fields):
     id: str | None = None
     status: str | None = None
@@ -26,7 +35,7 @@ class InputItem(Fields):
 class MessageItem(InputItem):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[ItemText | RefusalPart]
+    content: str | list[ItemText | ItemImage | RefusalPart]
     phase: str | None = None
 
 
@@ -42,7 +51,7 @@ class CallOutputItem(InputItem):
     type: Literal["function_call_output"]
     call_id: str | None = None
     name: str | None = None
-    output: str | list[ItemText]
+    output: str | list[ItemText | ItemImage]
 
 
 class ReasoningItem(InputItem):

@@ -10,6 +10,9 @@ from .prompts import Prompt
 from .turns import as_openai, is_conversation, turn
 
 _COMPANIONS = frozenset((*table.CONTEXT_COLUMNS, *table.MEDIA_COLUMNS))
+_FAULTS = dict.fromkeys(table.MEDIA_COLUMNS, "input is text and images only") | dict.fromkeys(
+    table.IMAGE_COLUMNS, "the model takes no images, or they are paths, which need `image_column`"
+)
 
 
 def before_answer(cells: Cells, prompt: Prompt, spec: JobSpec) -> Any:
@@ -52,7 +55,7 @@ def in_context(cells: Cells, prompt: Prompt, value: Any) -> tuple[Any, dict[str,
     if is_chat:  # beside a plain text, such a name may be the row's own data, so it is only warned of
         for name in (*table.SYSTEM_COLUMNS, *table.TOOL_COLUMNS, *table.MEDIA_COLUMNS):
             if name not in cells.used and cells.get(name) is not None:
-                fault = "input is text only" if name in table.MEDIA_COLUMNS else "it has the wrong shape"
+                fault = _FAULTS.get(name, "it has the wrong shape")
                 raise RequestError(
                     f"the column {cells.quoted(name)} belongs with the conversation, but {fault}; "
                     "`input_column` (--input-column) sends the conversation without it",

@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+from ...protocol.bodies import ENDPOINT_KINDS
 from ...protocol.errors import RequestError
+from ..images import is_image
 from ..spec import JobSpec
-from ..templates import column, columns_in, list_columns, render
+from ..templates import column, columns_in, list_columns, render, render_parts
 from . import table, turns
 from .cells import TURNS_AS_TEXT, Cells, is_blank
 from .table import PromptLayout
@@ -35,7 +37,8 @@ class Prompt:
 def find_prompt(cells: Cells, spec: JobSpec, max_length: int) -> Prompt | None:
     if spec.template is not None:
         cells.used.update(name.lower() for name in columns_in(spec.template, cells.columns))
-        return Prompt(render(spec.template, cells.columns, max_length, cells.remarks), named=True)
+        fill = render_parts if ENDPOINT_KINDS[spec.endpoint] == "generation" else render
+        return Prompt(fill(spec.template, cells.columns, max_length, cells.remarks), named=True)
     if spec.input_column is not None:
         return None if names_no_prompt(cells, spec) else _named(cells, spec.input_column, spec)
     for layout in _in_order(cells, spec):
@@ -68,6 +71,9 @@ def names_no_prompt(cells: Cells, spec: JobSpec) -> bool:
 def _named(cells: Cells, name: str, spec: JobSpec) -> Prompt:
     value = column(cells.columns, name, "input_column")
     cells.used.add(name.lower())
+    if is_image(value):
+        message = f"the input column {name!r:.80} has images; name it as `image_column` (--image-column)"
+        raise RequestError(message, code="wrong_type", param="input_column")
     if is_blank(value):
         cells.remark("blank_cell", f"the input column {name!r:.80} is blank")
     elif spec.kind != "embedding":

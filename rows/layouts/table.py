@@ -99,7 +99,8 @@ ANSWERS = (
 
 SYSTEM_COLUMNS = ("system", "system_prompt")
 TOOL_COLUMNS = ("tools", "functions")
-MEDIA_COLUMNS = ("image", "images", "videos", "audios")
+IMAGE_COLUMNS = ("image", "images")
+MEDIA_COLUMNS = (*IMAGE_COLUMNS, "videos", "audios")
 # These could be the row's data as well as settings, so they are only warned of.
 SETTING_COLUMNS = ("max_tokens", "max_completion_tokens", "temperature", "top_p", "stop", "response_format")
 

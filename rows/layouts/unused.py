@@ -21,11 +21,13 @@ def remark_on_unused(cells: Cells, spec: JobSpec, body: dict[str, Any]) -> None:
         return
     sent = list(texts_in([body.get(name) for name in ("messages", "prompt", "input", "responses", "state")]))
     if missed := [name for name in left if _is_missed(name, cells.raw(name), sent)]:
-        remedy = (
-            "a row's own settings go in an envelope's `body`"
-            if missed[0] in table.SETTING_COLUMNS
-            else "`template`, `input_column` and `response_columns` choose what it gets"
-        )
+        remedy = "`template`, `input_column` and `response_columns` choose what it gets"
+        if missed[0] in table.SETTING_COLUMNS:
+            remedy = "a row's own settings go in an envelope's `body`"
+        elif missed[0] in table.IMAGE_COLUMNS:
+            remedy = (
+                "paths need `image_column` (--image-column)" if spec.takes_images else "it takes no images"
+            )
         cells.remark("unused_column", f"the model does not get {cells.quoted(*missed)}; {remedy}")
 
 

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
-from batchyard.coordinator import addresses, webhooks
+from batchyard.coordinator import webhooks
 from batchyard.coordinator.planning import plan_next
+from batchyard.locations import addresses
 from batchyard.protocol.errors import RequestError
 from batchyard.settings import Settings
 from batchyard.store import deliveries, endpoints, jobs, tables

@@ -111,7 +111,7 @@ def many(count):
         ({}, {"questions": {"q": {"type": "score", "criteria": []}}}, "questions.q.*criteria"),
         ({}, {"questions": {"q": SPAM | {"options": []}}}, "options.* is not a supported field"),
         ({}, {"questions": {"tone": TONE, "tone_p_calm": TONE}}, "column 'tone_p_calm'"),
-        ({}, {"assets": {"a": {"data_base64": ""}}}, '"assets".*images'),
+        ({}, {"assets": {"a": {"data_base64": ""}}}, "takes no images"),
         ({}, {"add_special_tokens": True}, '"add_special_tokens"'),
         ({}, {"state": 7}, '"state"'),
         ({}, {"state": {"a": "\ud83d"}}, "surrogate"),

@@ -153,7 +153,10 @@ def test_openais_other_fields_and_typos_are_refused_by_name(endpoint, theirs):
         ({"messages": []}, "messages"),
         ({"messages": [{"role": "user"}]}, "content"),
         ({"messages": [{"role": "user", "content": "a", "Weight": 1}]}, "messages[0].Weight"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0].type"),
+        (
+            {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
+            "messages[0].content[0].type",
+        ),
         ({"messages": [{"role": "user", "content": "\udc80"}]}, "surrogate"),
         ({"response_format": {"type": "json_schema"}}, "json_schema"),
         ({"chat_template_kwargs": {"enable_thinkng": True}}, "enable_thinkng"),
