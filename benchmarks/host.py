@@ -26,6 +26,7 @@ import numpy as np
 import torch
 from batchyard.engine.backends.packing import pack_chunks
 from batchyard.engine.backends.paged import PagedStepper
+from batchyard.engine.backends.readers import Reader
 from batchyard.engine.cache.cache import Cache
 from batchyard.engine.cache.layout import Layout
 from batchyard.engine.cache.specs import Paged
@@ -168,7 +169,7 @@ def run(sampler: Scripted, rows: list[Row], settings: dict[str, Any], logits: to
 
     runner = SimpleNamespace(run=compute, remember=lambda _: None)
     stepper = PagedStepper(
-        scheduler, runner, lambda states: logits[: len(states)], None, sampler, overlap=False
+        scheduler, runner, {None: Reader(lambda states: logits[: len(states)], None, sampler)}, overlap=False
     )
     sampler.answers = {}
     for seed, row in enumerate(rows):

@@ -19,7 +19,7 @@ _APPLIED: dict[str, type | tuple[type, ...]] = {
     **dict.fromkeys(("target_modules", "exclude_modules"), _NAMES),
     **dict.fromkeys(("modules_to_save", "target_parameters"), list),
     **dict.fromkeys(("rank_pattern", "alpha_pattern", "auto_mapping"), dict),
-    **dict.fromkeys(("use_rslora", "use_dora", "lora_bias"), bool),
+    **dict.fromkeys(("use_rslora", "use_dora", "lora_bias", "ensure_weight_tying"), bool),
     "r": int,
     "lora_alpha": _NUMBER,
     "init_lora_weights": (bool, str),
@@ -27,7 +27,7 @@ _APPLIED: dict[str, type | tuple[type, ...]] = {
 }
 _INERT = {
     # These choose the layers that get weights, which the stored weights show.
-    *("layers_to_transform", "layers_pattern", "fan_in_fan_out", "ensure_weight_tying"),
+    *("layers_to_transform", "layers_pattern", "fan_in_fan_out"),
     *("modules_to_tie", "target_modules_to_tie"),
     # These bear only on training, or on a setting that is refused.
     *("inference_mode", "lora_dropout", "peft_version", "runtime_config", "merge_weights", "velora_config"),
@@ -53,6 +53,7 @@ class Settings:
     alpha: float
     stabilised: bool  # rsLoRA
     dora: bool
+    ties: bool  # what it does to the embedding, it also does to a head that is tied to that
     rank_pattern: Mapping[str, int]
     alpha_pattern: Mapping[str, float]
     targets: Names
@@ -76,6 +77,7 @@ class Settings:
             alpha=given.get("lora_alpha", 8),
             stabilised=given.get("use_rslora", False),
             dora=given.get("use_dora", False),
+            ties=given.get("ensure_weight_tying", False),
             rank_pattern=given.get("rank_pattern", {}),
             alpha_pattern=given.get("alpha_pattern", {}),
             targets=given.get("target_modules", []),

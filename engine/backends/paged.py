@@ -2,20 +2,21 @@
 
 import functools
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..kernels.transfers import Download, upload
-from ..networks.heads import Head, Pooler
-from ..networks.label_head import LabelHead
+from ..networks.heads import Pooler
 from ..requests import Failed, Request
 from ..sampling import logprobs
 from ..sampling.sampler import Draw, Sampler
 from ..scheduling.scheduler import Chunk, Scheduler
 from ..scheduling.sequences import NOT_FINITE, Pending, Sequence
+from .readers import Reader
 from .runner import Runner
 from .stepper import Occupancy, pooled_results
 
@@ -25,36 +26,29 @@ class _InFlight(NamedTuple):
 
     scored: list[tuple[Chunk, Download]]  # prompt logprobs
     read: list[Chunk]  # have nothing to generate, and end with this step
-    pooled: Download | None  # for those of them that have no `sampling`
-    drawn: list[Chunk]
-    draw: Draw | None
+    pooled: list[tuple[list[Chunk], Download]]  # those of them that have no `sampling`
+    drawn: list[tuple[list[Chunk], Sampler, Draw]]
 
 
 class PagedStepper:
     def __init__(
-        self,
-        scheduler: Scheduler,
-        runner: Runner,
-        head: Head | Pooler,
-        labels: LabelHead,
-        sampler: Sampler,
-        overlap: bool,
+        self, scheduler: Scheduler, runner: Runner, readers: Any, *rest: Any, overlap: bool
     ) -> None:
+        """`readers` are by the adapter's name."""
         self._scheduler = scheduler
         self._full = (scheduler.max_sequences, scheduler.max_step_tokens)
         self._runner = runner
-        self._head = head
-        self._labels = labels
-        self._sampler = sampler
+        self._readers: Mapping[str | None, Reader] = {None: Reader(readers, *rest)} if rest else readers
         self._overlap = overlap
         self._in_flight: _InFlight | None = None
 
     def add(self, pending: Pending) -> None:
-        if isinstance(self._head, Pooler):
-            tokens = pending.request.token_ids[: self._head.read_length(pending.request)]
+        head, _, sampler = self._readers[pending.request.adapter]
+        if isinstance(head, Pooler):
+            tokens = pending.request.token_ids[: head.read_length(pending.request)]
             self._scheduler.add(Sequence(pending, 0, list(tokens)))
             return
-        for sequence in self._sampler.start(pending):
+        for sequence in sampler.start(pending):
             self._scheduler.add(sequence)
 
     def step(self) -> None:
@@ -104,34 +98,40 @@ class PagedStepper:
             if sequence.scores_prompt and (
                 following := sequence.tokens[start + 1 : min(end + 1, sequence.prompt_length)]
             ):
-                sampling = sequence.pending.request.sampling
-                assert sampling and not isinstance(self._head, Pooler)
+                request = sequence.pending.request
+                sampling, head = request.sampling, self._readers[request.adapter].head
+                assert sampling and not isinstance(head, Pooler)
                 states = hidden[row : row + len(following)]
-                scored.append(
-                    (chunk, logprobs.of_prompt(self._head, states, following, sampling.logprobs or 0))
-                )
+                scored.append((chunk, logprobs.of_prompt(head, states, following, sampling.logprobs or 0)))
             if end == len(sequence.tokens):
                 (drawn if end < sequence.max_length else read)[next_row - 1] = chunk
 
-        asked = {row: chunk.sequence.pending.request for row, chunk in read.items() if _pools(chunk)}
-        pooled = Download(self._pool(_rows(hidden, list(asked)), list(asked.values()))) if asked else None
-        draw = None
-        if drawn:
-            assert not isinstance(self._head, Pooler)
-            sequences = [chunk.sequence for chunk in drawn.values()]
-            draw = self._sampler.draw(self._head(_rows(hidden, list(drawn))), sequences)
-            self._runner.remember(draw.tokens)
-        return _InFlight(scored, list(read.values()), pooled, list(drawn.values()), draw)
+        pooled = []
+        for reader, own in self._by_reader({row: chunk for row, chunk in read.items() if _pools(chunk)}):
+            requests = [chunk.sequence.pending.request for chunk in own.values()]
+            pooled.append((list(own.values()), Download(_pool(reader, _rows(hidden, list(own)), requests))))
+        draws: list[tuple[list[Chunk], Sampler, Draw]] = []
+        for (head, _, sampler), own in self._by_reader(drawn):
+            assert not isinstance(head, Pooler)
+            draw = sampler.draw(head(_rows(hidden, list(own))), [chunk.sequence for chunk in own.values()])
+            draws.append((list(own.values()), sampler, draw))
+        if draws:
+            self._runner.remember(torch.cat([draw.tokens for _, _, draw in draws]))
+            for row, chunk in enumerate(chunk for own, _, _ in draws for chunk in own):
+                chunk.sequence.awaited_row = row
+        return _InFlight(scored, list(read.values()), pooled, draws)
 
-    def _pool(self, states: Tensor, requests: list[Request]) -> Tensor:
-        if isinstance(self._head, Pooler):
-            return self._head.head(states.float())
-        return self._labels.read(functools.partial(self._head, states), requests)
+    def _by_reader(self, chunks: dict[int, Chunk]) -> list[tuple[Reader, dict[int, Chunk]]]:
+        groups: dict[int, tuple[Reader, dict[int, Chunk]]] = {}
+        for row, chunk in chunks.items():
+            reader = self._readers[chunk.sequence.pending.request.adapter]
+            groups.setdefault(id(reader), (reader, {}))[1][row] = chunk
+        return list(groups.values())
 
     def _collect(self) -> None:
         if self._in_flight is None:
             return
-        (scored, read, pooled, drawn, draw), self._in_flight = self._in_flight, None
+        (scored, read, pooled, drawn), self._in_flight = self._in_flight, None
         for chunk, download in scored:
             pending = chunk.sequence.pending
             entries = logprobs.read(download)[len(pending.prompt_logprobs) - chunk.start :]  # the first stand
@@ -139,9 +139,8 @@ class PagedStepper:
             if not all(math.isfinite(entry.logprob) for entry in entries):
                 self._scheduler.distrust(chunk.seat)
                 pending.finish(NOT_FINITE)
-        if pooled:
-            asked = list(filter(_pools, read))
-            results = pooled_results(pooled.wait()[0], [chunk.sequence.pending for chunk in asked])
+        for asked, download in pooled:
+            results = pooled_results(download.wait()[0], [chunk.sequence.pending for chunk in asked])
             for chunk, result in zip(asked, results, strict=True):
                 if isinstance(result, Failed):
                     self._spoil(chunk)
@@ -150,8 +149,9 @@ class PagedStepper:
         for chunk in read:
             if not _pools(chunk):
                 chunk.sequence.finish("length")
-        if draw and (spoiled := self._sampler.accept(draw, with_forced=True)):
-            for chunk in drawn:
+        for chunks, sampler, draw in drawn:
+            spoiled = sampler.accept(draw, with_forced=True)
+            for chunk in chunks if spoiled else ():
                 if chunk.sequence in spoiled:
                     self._spoil(chunk)
 
@@ -169,6 +169,12 @@ def _read_tokens(chunks: list[Chunk]) -> list[int]:
         start, end = end, end + chunk.end - chunk.start
         read += range(start if chunk.sequence.scores_prompt else end - 1, end)
     return read
+
+
+def _pool(reader: Reader, states: Tensor, requests: list[Request]) -> Tensor:
+    if isinstance(reader.head, Pooler):
+        return reader.head.head(states.float())
+    return reader.labels.read(functools.partial(reader.head, states), requests)
 
 
 def _pools(chunk: Chunk) -> bool:

@@ -10,6 +10,12 @@ _GENERATORS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration", "ForSeq
 _LENGTH_IF_UNSTATED = 2048
 
 
+def adapter_kind(files: ModelFiles) -> Kind | None:
+    """None if it is that of its base."""
+    assert files.adapter
+    return declared_kind(files) if files.find_own("modules.json", "") else files.adapter.kind
+
+
 def kind_of(files: ModelFiles) -> Kind:
     config = files.read_json("config.json")
     classes = config.get("architectures") or []

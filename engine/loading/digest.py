@@ -36,10 +36,15 @@ def revisions(
         return files.commit, None
     patterns = [*_TOKENIZER, *tokenizer.vocab_files_names.values(), *["*.py"] * own_code]
     paths = {path for pattern in patterns for path in (files.folder / files.subfolder).glob(pattern)}
-    digests = _digests(paths | _weights(files, config) | files.found)
+    digests = _digests(paths | (set() if files.base else _weights(files, config)) | files.found)
     revision = _combined(digests)
     same = former and (former == revision or _was(former, digests, files.folder, files))
     return revision, former if same else None
+
+
+def on_base(revision: str, base: str) -> str:
+    """An adapter's revision, which also stands for its base's."""
+    return hashlib.sha256(f"{base} {revision}".encode()).hexdigest()[:40]
 
 
 def _weights(files: ModelFiles, config: Any) -> set[Path]:

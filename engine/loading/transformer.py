@@ -51,6 +51,7 @@ _OPERATORS = {
     *("dtype", "torch_dtype", "attn_implementation", "device_map", "low_cpu_mem_usage", "use_safetensors"),
     *("local_files_only", "proxies", "force_download"),
 }
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "spm.model")
 _LIBRARIES = ("transformers", "tokenizers", "torch")  # those of a model's requirements that we run it with
 
 
@@ -76,13 +77,25 @@ def read_transformer(files: ModelFiles, kind: Kind, options: EngineOptions) -> T
     declared = kind != "generation" and declared_kind(files) == kind
     settings, usage = (_settings(files), _usage(files)) if declared else ({}, {})
     changes = _arguments(settings, "config_kwargs")
+    base = files.base or files
     with explained(files):
-        config = transformers.AutoConfig.from_pretrained(files.name, **changes, **files.source)
-        tokenizer = _tokenizer(files, settings)
+        config = transformers.AutoConfig.from_pretrained(base.name, **changes, **base.source)
+        tokenizer = (
+            _adapters_tokenizer(files, base, settings, config) if files.base else _tokenizer(files, settings)
+        )
     # A model that also takes images may keep its template with its processor.
     own = tokenizer.chat_template or files.read_json("chat_template.json").get("chat_template")
     tokenizer.chat_template = options.chat_template or own
     return Transformer(config, tokenizer, declared, settings, usage)
+
+
+def own_template(files: ModelFiles) -> Any:
+    """A chat template that is not its base's, or several by their names."""
+    if path := files.find_own("chat_template.jinja"):
+        return path.read_text(encoding="utf-8-sig")
+    stated = files.read_own_json("tokenizer_config.json").get("chat_template")
+    stated = {each["name"]: each["template"] for each in stated} if isinstance(stated, list) else stated
+    return stated or files.read_own_json("chat_template.json").get("chat_template")
 
 
 def refuse_others(files: ModelFiles, stated: Iterable[str], known: Iterable[str], place: str) -> None:
@@ -146,8 +159,25 @@ def _usage(files: ModelFiles) -> dict[str, Any]:
     return usage
 
 
-def _tokenizer(files: ModelFiles, settings: Mapping[str, Any]) -> Any:
-    arguments = _arguments(settings, "processor_kwargs") | files.source
+def _adapters_tokenizer(files: ModelFiles, base: ModelFiles, settings: Mapping[str, Any], config: Any) -> Any:
+    if any(map(files.find_own, _VOCABULARIES)):
+        tokenizer = _tokenizer(files, settings, config=config)
+        tokenizer.chat_template = tokenizer.chat_template or own_template(files) or own_template(base)
+        return tokenizer
+    own = files.read_own_json("special_tokens_map.json") | files.read_own_json("tokenizer_config.json")
+    tokens = {
+        name: own[name]
+        for name in transformers.PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES
+        if own.get(name)
+    }
+    texts = {name: token["content"] if isinstance(token, dict) else token for name, token in tokens.items()}
+    tokenizer = _tokenizer(base, settings, **texts)
+    tokenizer.chat_template = own_template(files) or tokenizer.chat_template
+    return tokenizer
+
+
+def _tokenizer(files: ModelFiles, settings: Mapping[str, Any], **given: Any) -> Any:
+    arguments = _arguments(settings, "processor_kwargs") | files.source | given
     if length := settings.get("max_seq_length"):
         arguments.setdefault("model_max_length", length)
     tokenizer = transformers.AutoTokenizer.from_pretrained(files.name, **arguments)

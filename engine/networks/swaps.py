@@ -9,7 +9,8 @@ from transformers.activations import ACT2FN
 from transformers.integrations.moe import _default_apply_gate
 from transformers.pytorch_utils import Conv1D
 
-from ..kernels.interface import Experts, Gate, Kernels, Norm
+from ..adapters.products import mixture_of
+from ..kernels.interface import Experts, Gate, Kernels, Mixture, Norm
 from ..kernels.steady import unwatched
 from .likeness import is_like
 from .linear import Linear
@@ -41,7 +42,7 @@ def _replacement(module: Any, kernels: Kernels, now: Now) -> nn.Module | None:
     if is_like(module, "phi3.Phi3MLP") and (gate := gate_of(module.activation_fn)):
         return _GatedMlp(kernels, (module.gate_up_proj,), gate, module.down_proj)
     if hasattr(module, "is_concatenated"):
-        return _Mixture(_experts_of(module), kernels)
+        return _Mixture(mixture_of(kernels, _experts_of(module), module))
     if is_like(module, "qwen3_5.Qwen3_5GatedDeltaNet"):
         return GatedDelta(module, kernels, now)
     if is_like(module, "nemotron_h.NemotronHMamba2Mixer"):
@@ -124,9 +125,9 @@ class _GatedMlp(nn.Module):
 
 
 class _Mixture(nn.Module):
-    def __init__(self, weights: Experts, kernels: Kernels) -> None:
+    def __init__(self, mixture: Mixture) -> None:
         super().__init__()
-        self._mixture = kernels.experts(weights)
+        self._mixture = mixture
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return self._mixture(hidden_states, top_k_index, top_k_weights)

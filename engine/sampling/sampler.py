@@ -74,8 +74,6 @@ class Sampler:
         }:
             chosen = upload(list(tops), np.int64, logits.device)
             measured = logprobs.of_tokens(logits[chosen], safe_tokens[chosen], max(tops.values()))
-        for row, sequence in enumerate(sequences):
-            sequence.awaited_row = row
         return Draw(rows, safe_tokens, Download(tokens), measured)
 
     def accept(self, draw: Draw, with_forced: bool = False) -> list[Sequence]:
