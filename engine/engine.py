@@ -2,7 +2,7 @@
 
 import gc
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import torch
@@ -13,7 +13,7 @@ from .kernels.interface import Kernels
 from .loading.devices import settle_memory
 from .loading.loader import Loaded, load, packed_only
 from .loading.tokenizer_files import saved_files
-from .model_info import EngineOptions, ModelError
+from .model_info import EngineOptions, ModelError, ModelInfo
 from .networks.steps import Obstacle
 from .requests import Failed, Request, Result, Stats
 from .scheduling.admission import refusal
@@ -40,12 +40,16 @@ class Engine:
             )
         kernels = kernels or choose_kernels(device, dtype, reproducible, loaded.info.quantize)
         steady = choose_steady(device, dtype) if reproducible else None
-        self.tokenizer, self._processor_files = loaded.tokenizer, loaded.sight.files
+        self.tokenizer = loaded.tokenizer
+        self.tokenizers = {name: own.tokenizer for name, own in loaded.models.items()}  # by `Request.adapter`
+        self._processor_files = {name: own.sight.files for name, own in loaded.models.items()}
         # transformers passes token types only where the tokenizer makes them.
         typed = self.tokenizer is None or "token_type_ids" in self.tokenizer.model_input_names
         self._token_types = getattr(loaded.model.config, "type_vocab_size", 0) if typed else 0
         with torch.inference_mode():
-            self._stepper, self._sampler, self.info = build_stepper(loaded, options, kernels, steady)
+            self._stepper, self._samplers, self._infos = build_stepper(loaded, options, kernels, steady)
+        self.info = self._infos[None]
+        self.adapters: Mapping[str, ModelInfo] = {name: self._infos[name] for name in loaded.adapters}
         settle_memory()
         self._by_key: dict[int, Pending] = {}
         self._by_request: dict[Request, Pending] = {}
@@ -73,7 +77,12 @@ class Engine:
         """Queue a request. One that must give the same answer as another in the engine is computed once."""
         assert key not in self._by_key and key not in self._finished, "keys are unique"
         request = self._canonical(request)
-        if failed := refusal(request, self.info, self._token_types):
+        info, unknown = self._infos.get(request.adapter), f"there is no adapter {request.adapter}"
+        if (
+            failed := refusal(request, info, self._token_types)
+            if info
+            else Failed("invalid_request", unknown)
+        ):
             self._finished[key] = failed
             return
         fresh = Pending(request, urgent, self._deliver)
@@ -121,11 +130,12 @@ class Engine:
         return [results[key] for key in range(len(results))]
 
     def stats(self) -> Stats:
-        totals = (self._steps, self._prompt_tokens, self._cached_tokens, self._sampler.generated_tokens)
+        generated = sum(sampler.generated_tokens for sampler in set(self._samplers.values()))
+        totals = (self._steps, self._prompt_tokens, self._cached_tokens, generated)
         return Stats(*totals, *self._stepper.occupancy())
 
-    def tokenizer_files(self) -> dict[str, bytes]:
-        return {**saved_files(self.tokenizer), **self._processor_files}
+    def tokenizer_files(self, adapter: str | None = None) -> dict[str, bytes]:
+        return {**saved_files(self.tokenizers[adapter]), **self._processor_files[adapter]}
 
     def _canonical(self, request: Request) -> Request:
         """Without what cannot change the answer, so that requests with equal answers are equal."""

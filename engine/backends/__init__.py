@@ -1,6 +1,7 @@
 """Puts together the back end that suits a loaded model."""
 
 import functools
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -12,6 +13,7 @@ from ..loading.loader import Loaded
 from ..model_info import EngineOptions, ModelInfo
 from ..networks.label_head import LabelHead
 from ..sampling.sampler import Sampler
+from .lanes import in_lanes
 from .packed import Packed
 from .padded import PaddedPooling, take_alike
 from .padded_generation import PaddedGeneration
@@ -21,19 +23,34 @@ from .whole import WholeStepper
 
 def build_stepper(
     loaded: Loaded, options: EngineOptions, kernels: Kernels, steady: Steady | None
-) -> tuple[Stepper, Sampler, ModelInfo]:
-    """Also the model's facts, with any limit that its cache sets. Each kernel is checked on the way."""
+) -> tuple[Stepper, dict[str | None, Sampler], dict[str | None, ModelInfo]]:
+    """Also each model's sampler, and its facts with any limit of the cache. Kernels are checked here."""
     info = loaded.info
     checked = Checked(kernels, loaded.model.device, getattr(torch, info.dtype), quantized=bool(info.quantize))
-    if info.kind == "generation":
-        checked.try_choosing(info.vocab_size)
-    sampler = Sampler(cast(Kernels, checked), loaded.tokenizer, info, loaded.rules)
+    for size in {each.info.vocab_size for each in loaded.models.values() if each.info.kind == "generation"}:
+        checked.try_choosing(size)
+    samplers = _samplers(loaded, cast(Kernels, checked))
     packed = Packed(loaded, cast(Kernels, checked), steady) if info.backend == "packed" else None
     checked.finish()
-    if not packed:
-        return _padded(loaded, options, cast(Kernels, checked), sampler), sampler, info
-    backend, info = packed.start(options, sampler)
-    return backend, sampler, info
+    if packed:
+        backend, infos = packed.start(options, samplers)
+        return backend, samplers, infos
+    models = loaded.models.items()
+    backend = in_lanes(
+        {name: _padded(own, options, cast(Kernels, checked), samplers[name]) for name, own in models}
+    )
+    return backend, samplers, {name: replace(own.info, backend="padded") for name, own in models}
+
+
+def _samplers(loaded: Loaded, kernels: Kernels) -> dict[str | None, Sampler]:
+    """Adapters that spell and end their answers alike share one, and so draw together."""
+    made: dict[object, Sampler] = {}
+    samplers = {}
+    for name, own in loaded.models.items():
+        spelling = frozenset(own.tokenizer.get_vocab().items()) if loaded.adapters else None
+        key = (spelling, own.info.vocab_size, *own.info.stop_token_ids, own.rules)
+        samplers[name] = made.setdefault(key, Sampler(kernels, own.tokenizer, own.info, own.rules))
+    return samplers
 
 
 def _padded(loaded: Loaded, options: EngineOptions, kernels: Kernels, sampler: Sampler) -> Stepper:

@@ -1,12 +1,14 @@
 """Puts the packed back end together, and tries it before it serves."""
 
+import functools
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
+from ..adapters.lora import held_bytes
 from ..cache import memory
 from ..cache.cache import Cache
 from ..cache.memory import Limits, Room
@@ -15,20 +17,20 @@ from ..kernels.interface import Kernels
 from ..kernels.steady import Steady
 from ..loading.loader import Loaded
 from ..model_info import EngineOptions, ModelError, ModelInfo
-from ..networks.families import Family, family_of, is_causal
-from ..networks.heads import HIDDEN, LOGITS, Head, Pooler
-from ..networks.label_head import LabelHead
-from ..networks.language_head import language_head
+from ..networks.families import Family, family_of
+from ..networks.heads import Pooler
 from ..networks.steps import Obstacle
 from ..sampling.sampler import Sampler
 from ..scheduling.scheduler import Scheduler
 from . import trial
 from .graphs import Graphs
+from .lanes import in_lanes
 from .packed_model import PackedModel
 from .paged import PagedStepper
+from .readers import Reader, heads_of, pool_whole, take_by_adapter
 from .runner import Runner
 from .stepper import Stepper, step_limits
-from .whole import WholeStepper, take_in_order
+from .whole import WholeStepper
 
 log = logging.getLogger(__name__)
 
@@ -39,55 +41,73 @@ class Packed:
     def __init__(self, loaded: Loaded, kernels: Kernels, steady: Steady | None = None) -> None:
         model, info = loaded.model, loaded.info
         family = family_of(model.config) or Family(listed=False)  # a wrapper may load as its text model alone
-        self._config, self._info = model.config, info
-        self._weight_bytes = sum(weight.nbytes for weight in model.parameters())
-        self._labels = LabelHead(model, kernels, loaded.label_ids)
+        self._config, self._infos = model.config, {name: each.info for name, each in loaded.models.items()}
+        if padded := [name for name, own in self._infos.items() if own.backend != "packed"]:
+            raise Obstacle(f"its adapter {padded[0]} cannot")
+        self._weight_bytes = held_bytes(each.model for each in loaded.models.values())
         rows = trial.make_rows(info)
         with _as_obstacle(family):
             reference = None if family.listed else trial.Reference(model, info, rows)
-            pooler = loaded.pooler or (family.classifier(model) if info.kind == "reward" else None)
+            self._heads = heads_of(loaded, family, kernels)
             self._model = PackedModel.build(loaded, family, kernels)
-            plain: Head = torch.nn.Identity()  # from hidden states to what the plain model returns
-            if pooler is None or pooler.reads == LOGITS:
-                plain = language_head(model, kernels)
-                pooler = pooler and _after(plain, pooler)
-            elif not loaded.pooler:
-                plain = pooler.head
+            for heads in dict.fromkeys(self._heads.values()):
+                heads.finish(steady)
             if steady:
-                self._model, plain = self._model.steadied(steady), steady.around(plain)
-                pooler = pooler and pooler.through(steady.around)
-            self._head: Head | Pooler = pooler or plain
-            self._whole = pooler is not None and not (
-                is_causal(model.config) and pooler.modes == ("lasttoken",)
-            )
-            outputs = (trial.run_whole if self._whole else trial.run_apart)(self._model, rows)
+                self._model = self._model.steadied(steady)
+            own = self._heads[None]
+            outputs = (trial.run_whole if own.whole else trial.run_apart)(self._model, rows)
             if reference:
+                pools = isinstance(own.head, Pooler)
                 reference.require(
-                    outputs._replace(hidden=outputs.hidden.float()) if pooler else outputs, plain
+                    outputs._replace(hidden=outputs.hidden.float()) if pools else outputs, own.plain
                 )
 
-    def start(self, options: EngineOptions, sampler: Sampler) -> tuple[Stepper, ModelInfo]:
-        """The back end, and the model's facts with any limit that its cache sets."""
-        model, layout, head = self._model, self._model.layout, self._head
-        limits = step_limits("whole" if self._whole else "paged", model.device, options)
-        if self._whole:
-            assert isinstance(head, Pooler)
-            memories = layout.allocate(0, 0, model.device)
-            backend = WholeStepper(
-                lambda rows: head(model.forward_whole(rows, memories, head.read_tokens(rows)), rows),
-                take_in_order,
-                *limits,
-            )
-            memory.hold_step(self._config, self._info, limits, model.device)
-            return backend, self._info
+    def start(
+        self, options: EngineOptions, samplers: Mapping[str | None, Sampler]
+    ) -> tuple[Stepper, dict[str | None, ModelInfo]]:
+        """The back end, and each model's facts with any limit that its cache sets."""
+        infos, steppers = dict(self._infos), dict[str | None, Stepper]()
+        whole = [name for name, heads in self._heads.items() if heads.whole]
+        for size in {infos[name].output_size for name in whole}:
+            names = [name for name in whole if infos[name].output_size == size]
+            steppers |= dict.fromkeys(names, self._start_whole(options, names))
+        if paged := [name for name in infos if name not in whole]:
+            # The cache must suit the one that asks most of it.
+            info = min((infos[name] for name in paged), key=lambda own: own.kind != "generation")
+            info = replace(info, max_length=max(infos[name].max_length for name in paged))
+            readers = [
+                Reader(self._heads[name].head, self._heads[name].labels, samplers[name]) for name in paged
+            ]
+            shared = {name: readers[readers.index(own)] for name, own in zip(paged, readers, strict=True)}
+            stepper, length = self._start_paged(options, info, shared)
+            steppers |= dict.fromkeys(paged, stepper)
+            infos |= {
+                name: replace(infos[name], max_length=min(infos[name].max_length, length)) for name in paged
+            }
+        return in_lanes(steppers), infos
 
+    def _start_whole(self, options: EngineOptions, names: list[str | None]) -> Stepper:
+        model, limits = self._model, step_limits("whole", self._model.device, options)
+        poolers = {name: head for name in names if isinstance(head := self._heads[name].head, Pooler)}
+        memories = model.layout.allocate(0, 0, model.device)
+        forward = functools.partial(
+            pool_whole, lambda rows, read: model.forward_whole(rows, memories, read), poolers
+        )
+        memory.hold_step(self._config, self._infos[names[0]], limits, model.device)
+        return WholeStepper(forward, take_by_adapter, *limits)
+
+    def _start_paged(
+        self, options: EngineOptions, info: ModelInfo, readers: Mapping[str | None, Reader]
+    ) -> tuple[Stepper, int]:
+        """Also the longest row that its cache holds."""
+        model, layout = self._model, self._model.layout
+        limits = step_limits("paged", model.device, options)
         room = memory.measure_room(
-            layout, self._config, self._info, options, limits, self._weight_bytes, model.device
+            layout, self._config, info, options, limits, self._weight_bytes, model.device
         )
         limits = limits._replace(sequences=min(limits.sequences, room.states or limits.sequences))
         info = replace(
-            self._info,
-            max_length=memory.fit_length(self._info.max_length, layout, room.pages, limits, options),
+            info, max_length=memory.fit_length(info.max_length, layout, room.pages, limits, options)
         )
         runner = Runner(model, layout.allocate(*room, model.device), limits.sequences)
         log.info(
@@ -97,15 +117,11 @@ class Packed:
             (room.pages * layout.page_bytes + room.states * layout.state_bytes) / 2**30,
         )
         on_gpu = model.device.type == "cuda"
-        if on_gpu and not options.eager:
+        if on_gpu and model.capturable and not options.eager:
             add_graphs(runner, room, limits, info, Graphs.capture)
         memory.hold_step(self._config, info, limits, model.device)
         scheduler = _scheduler(model, room, limits)
-        return PagedStepper(scheduler, runner, head, self._labels, sampler, overlap=on_gpu), info
-
-
-def _after(head: Head, pooler: Pooler) -> Pooler:
-    return replace(pooler, reads=HIDDEN, head=lambda hidden: pooler.head(head(hidden)))
+        return PagedStepper(scheduler, runner, readers, overlap=on_gpu), info.max_length
 
 
 def add_graphs(

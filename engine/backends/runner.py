@@ -20,7 +20,7 @@ class Runner:
 
     def run(self, chunks: list[Chunk], read: list[int] | None = None) -> Tensor:
         """The chunks' hidden states, or at least those of the tokens in `read`. Valid until the next call."""
-        batches = pack_chunks(chunks, self.model.layout, self.model.tilings)
+        batches = pack_chunks(chunks, self.model.layout, self.model.tilings, self.model.numbers)
         if self.graphs and self.graphs.fits(batches):
             return self.graphs.run(batches)
         return self.forward(send(batches, self.model.device), read)

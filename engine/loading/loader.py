@@ -2,16 +2,19 @@
 
 import hashlib
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from ..adapters.stored import Stored
 from ..model_info import Backend, EngineOptions, Kind, ModelError, ModelInfo
 from ..networks.families import packing_obstacle
 from ..networks.heads import Pooler
 from ..sampling.rules import Rules
 from . import checkpoint, digest, generation, labels
+from .adapted import adapted_model, adapter_options, read_stored
 from .devices import announce, claim_device, default_dtype
 from .files import ModelFiles
 from .recipe import IMAGE_TEXT, Recipe, read_recipe
@@ -33,6 +36,12 @@ class Loaded:
     rules: Rules = field(default_factory=Rules)  # a generation model's
     label_ids: tuple[int, ...] = ()  # tokens whose logits it can give without computing the others
     sight: Sight = field(default_factory=Sight)
+    adapters: Mapping[str, "Loaded"] = field(default_factory=dict)  # which share most of its tensors
+
+    @property
+    def models(self) -> dict[str | None, "Loaded"]:
+        """By `Request.adapter`."""
+        return {None: self, **self.adapters}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,17 +54,34 @@ class Described:
     tokenizer: Any
     recipe: Recipe
     sight: Sight
+    base: "Described | None" = None  # if it is an adapter, as `stored` is
+    stored: Stored | None = None
+    adapters: Mapping[str, "Described"] = field(default_factory=dict)  # those of `EngineOptions.lora`
 
 
 def load(options: EngineOptions) -> Loaded:
     device = claim_device(options.device)
-    found = describe(options, device)
+    served = describe(options, device)
+    found = served.base or served
     info = found.info
     if not (options.dtype or stated_dtype(found.config)):
         info = replace(info, dtype=default_dtype(stored_dtype(found.files), device))
     announce(options.model, device, info.dtype)
     model = load_weights(found.files, found.config, found.recipe, info.dtype, options.ignore_weights)
-    loaded = Loaded(model.to(device), info, found.tokenizer, found.recipe.pooler, sight=found.sight)
+    model = model.to(device)
+    adapters = {name: _loaded(own, model, info, False) for name, own in served.adapters.items()}
+    return replace(_loaded(served, model, info, not adapters), adapters=adapters)
+
+
+def _loaded(found: Described, model: Any, info: ModelInfo, alone: bool) -> Loaded:
+    """`model` and `info` are those of its base, if it has one."""
+    if found.base and found.stored:
+        own = (found.files, found.config, found.recipe, found.stored)
+        model, info = (
+            adapted_model(model, found.base.recipe, *own, alone),
+            replace(found.info, dtype=info.dtype),
+        )
+    loaded = Loaded(model, info, found.tokenizer, found.recipe.pooler, sight=found.sight)
     if info.kind != "generation" or not model.can_generate():
         return loaded
     rules = Rules.of(model.generation_config, info.stop_token_ids, info.encoder_decoder)
@@ -63,15 +89,33 @@ def load(options: EngineOptions) -> Loaded:
 
 
 def describe(options: EngineOptions, device: torch.device) -> Described:
-    """Downloads no weights."""
+    """Downloads no weights but an adapter's."""
     if options.quantize and device.type != "cpu":
         raise ModelError(
             f"--quantize {options.quantize} runs only on a CPU; leave it out, or give --device cpu"
         )
     files = ModelFiles(options)
-    kind = options.kind or checkpoint.kind_of(files)
+    base = None
+    if files.base:  # a reward adapter's base may have no head
+        own = replace(options, model=files.base.name, kind=None if options.kind == "reward" else options.kind)
+        base = _describe(files.base, replace(own, route=None, former_revision=None), device, None)
+    served = _describe(files, options, device, base)
+    base = base or served
+    adapters = {
+        name: _describe(*own, device, base)
+        for name, own in adapter_options(options, base.files, base.info.kind).items()
+    }
+    return replace(served, adapters=adapters)
+
+
+def _describe(
+    files: ModelFiles, options: EngineOptions, device: torch.device, base: Described | None
+) -> Described:
+    kind = options.kind or (checkpoint.adapter_kind(files) if base else None)
+    kind = kind or (base.info.kind if base else checkpoint.kind_of(files))
     transformer = read_transformer(files, kind, options)
     config, tokenizer = transformer.config, transformer.tokenizer
+    stored = read_stored(files, config, options) if base else None
     template = tokenizer.chat_template
     recipe = read_recipe(files, kind, transformer, options.route, device)
     facts = dict(recipe.facts)
@@ -86,7 +130,7 @@ def describe(options: EngineOptions, device: torch.device) -> Described:
     recipe = replace(recipe, task=IMAGE_TEXT) if sight.facts else recipe
     info = ModelInfo(
         kind=kind,
-        revision=revision,
+        revision=digest.on_base(revision, base.info.revision) if base else revision,
         dtype=options.dtype or default_dtype(stated_dtype(config), device),
         quantize=options.quantize,
         backend=_choose_backend(config, kind, recipe, options),
@@ -100,7 +144,7 @@ def describe(options: EngineOptions, device: torch.device) -> Described:
         **facts,
         **sight.facts,
     )
-    return Described(files, config, info, tokenizer, recipe, sight)
+    return Described(files, config, info, tokenizer, recipe, sight, base, stored)
 
 
 def packed_only(options: EngineOptions) -> str | None:
