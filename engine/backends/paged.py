@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -32,13 +32,13 @@ class _InFlight(NamedTuple):
 
 class PagedStepper:
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, readers: Any, *rest: Any, overlap: bool
+        self, scheduler: Scheduler, runner: Runner, readers: Mapping[str | None, Reader], overlap: bool
     ) -> None:
         """`readers` are by the adapter's name."""
         self._scheduler = scheduler
         self._full = (scheduler.max_sequences, scheduler.max_step_tokens)
         self._runner = runner
-        self._readers: Mapping[str | None, Reader] = {None: Reader(readers, *rest)} if rest else readers
+        self._readers = readers
         self._overlap = overlap
         self._in_flight: _InFlight | None = None
 

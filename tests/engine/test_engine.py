@@ -109,7 +109,7 @@ def test_a_step_never_waits_for_the_work_that_it_queues(family):
 @pytest.mark.parametrize("backend", ["packed", "padded"])
 def test_running_out_of_memory_shrinks_the_step(expected, backend, device):
     engine = start_engine(tiny_model(), device, backend=backend, max_step_tokens=2048)
-    draw, refused = engine._sampler.draw, []
+    draw, refused = engine._samplers[None].draw, []
 
     def draw_few(logits, sequences):
         if len(sequences) > 4:
@@ -117,7 +117,7 @@ def test_running_out_of_memory_shrinks_the_step(expected, backend, device):
             raise torch.OutOfMemoryError
         return draw(logits, sequences)
 
-    engine._sampler.draw = draw_few
+    engine._samplers[None].draw = draw_few
     assert choices(engine.run(busy_requests())) == expected
     assert refused
 
@@ -125,7 +125,7 @@ def test_running_out_of_memory_shrinks_the_step(expected, backend, device):
 def watch_steps(engine, refuses):
     """The number of rows in each step from now on. A step whose number `refuses` runs out of memory."""
     generates = engine.info.kind == "generation"
-    owner, name = (engine._sampler, "draw") if generates else (engine._stepper, "_forward")
+    owner, name = (engine._samplers[None], "draw") if generates else (engine._stepper, "_forward")
     compute, sizes = getattr(owner, name), []
 
     def watched(*arguments):

@@ -94,7 +94,7 @@ def test_a_forced_token_that_is_also_forbidden_is_not_taken(device, by_rule):
     engine = start_engine(tiny_model(), device)
     (whole,) = engine.run([greedy(random_ids(9), 20, grammar=ONE_WORD)])
     token = whole.choices[0].token_ids[2]
-    engine._sampler.rules = Rules(phrases=((token,),))
+    engine._samplers[None].rules = Rules(phrases=((token,),))
     ban = {"model_rules": True} if by_rule else {"logit_bias": ((token, -float("inf")),)}
     (result,) = engine.run([greedy(random_ids(9), 20, grammar=ONE_WORD, **ban)])
     assert result.code == "not_finite"
