@@ -22,7 +22,7 @@ def changed(job: Job, changes: RetryRequest, max_n: int) -> tuple[JobSpec, Seque
             name = "input_column" if changes.template is None else "template"
             raise RequestError(f"a batch's rows are whole requests, so `{name}` does not apply", param=name)
         if changes.template is not None:
-            check_template(changes.template)
+            check_template(changes.template, spec.image_column)
         spec = replace(spec, template=changes.template, input_column=changes.input_column)
     if changes.params:
         models = {stage.param: stage.model for stage in stages if stage.param}

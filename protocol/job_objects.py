@@ -103,6 +103,7 @@ class JobObject(Resource):
     template: str | None
     system: str | None
     system_template: str | None = None
+    image_column: str | None = None
     schema: dict[str, Any] | None = None  # type: ignore[assignment]
     labels: list[str] | None = Field(None, description="The question that they stand for is in `params`.")
     response_columns: list[str] | None = None
