@@ -26,8 +26,10 @@ def export_chunks(
 ) -> Iterator[bytes]:
     """Refusals come before the first chunk."""
     query = query or ExportQuery()
+    if file_format != "csv":
+        _refuse_given(query, ["csv_for"], f"the format {file_format}")
     if file_format != "jsonl":
-        return table_chunks(table_of(results, query), file_format)
+        return table_chunks(table_of(results, query), file_format, query.csv_for)
     options = _options(results, query)
     if query.pairs:
         return jsonl_chunks(dumps(cells) for cells, _ in _view(results, "pairs"))

@@ -10,10 +10,12 @@ from typing import Any, Literal, NamedTuple
 from sqlalchemy import ColumnElement, Connection, func, select, text
 
 from ..protocol.states import Status
+from ..rows.results import RowResult
 from . import bulk
 from .database import Database
 from .job_records import Job
 from .outputs import numbered_sources
+from .results import FIELDS
 from .sources import Source
 from .tables import results, rows
 
@@ -129,14 +131,23 @@ def count_mended(database: Database, retries: Sequence[Job]) -> int:
         return connection.execute(query).scalar_one()
 
 
-def sample(database: Database, job: Job, most_rows: int, most_bytes: int) -> list[Sized]:
-    """Rows that succeeded, spread evenly over the order of completion. Of a small job, all of them."""
+def sample(database: Database, job: Job, most_rows: int, most_bytes: int) -> list[RowResult]:
+    """Successes that are spread evenly over the order of completion. Of a small job, all of them."""
     count = min(most_rows, job.last_seq)
     seqs = [1 + job.last_seq * step // count for step in range(count)]
     with database.read() as connection:
         found = bulk.fetch(connection, results, job.number, seqs, ["index", "size", "cause"], by="seq")
-    sizes = [(index, size) for _, _, index, size, cause in sorted(found.values()) if cause is None]
-    return sorted(sizes[:: 1 + sum(size for _, size in sizes) // most_bytes])
+        sizes = {index: size for _, _, index, size, cause in sorted(found.values()) if cause is None}
+        if len(sizes) < min(job.completed, most_rows // 10):  # too few were hit among the failures
+            sizes = dict(_successes(connection, job, most_rows))
+        chosen = [*sizes][:: 1 + sum(sizes.values()) // most_bytes]
+        loaded = bulk.fetch(connection, results, job.number, chosen, FIELDS[1:])
+    return [RowResult(*record[1:]) for record in loaded.values()]
+
+
+def _successes(connection: Connection, job: Job, count: int) -> Iterator[Sized]:
+    query = select(results.c.index, results.c.size).where(results.c.job == job.number, *_SHOWN["succeeded"])
+    return ((index, size) for index, size in connection.execute(query.limit(count)))
 
 
 @contextmanager

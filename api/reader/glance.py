@@ -26,15 +26,15 @@ def glance_at(results: Results) -> dict[str, Any]:
     labels: defaultdict[str, Counter[str | None]] = defaultdict(Counter)
     numbers: defaultdict[str, list[float]] = defaultdict(list)
     sampled, sides = 0, None
-    for entry in results.at(browsing.sample(database, job, SAMPLE_ROWS, SAMPLE_BYTES)):
-        reply = entry.result.values()
+    for result in browsing.sample(database, job, SAMPLE_ROWS, SAMPLE_BYTES):
+        reply = result.values()
         answers = answer_cells(job.spec, reply)
         for name, label in labels_in(job.spec, answers):
             labels[name][label] += 1
         for name, number in _numbers(job.spec, reply, answers):
             numbers[name].append(number)
-        if sides is None and len(answers) == 2:
-            sides = Reading.of(entry).sides
+        if sides is None and WINNER in labels:
+            sides = next((Reading.of(entry).sides for entry in results.at([(result.index, 0)])), None)
         sampled += 1
     with database.read() as connection:
         files = len(sources.of_job(connection, job.number))

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ...protocol.images import data_url, media_type_of_base64
 from ...protocol.strict_json import json_text
 
 CELL_CHARACTERS = 300
+PICTURE = "[picture]"
 _VECTOR_START = 3
-# How each kind of picture starts, in base64.
-_PICTURES = {"iVBORw0KGgo": "png", "/9j/": "jpeg", "R0lGOD": "gif", "UklGR": "webp"}
 
 
 class Block(NamedTuple):
@@ -51,7 +51,7 @@ def cell_of(value: Any) -> str | None:
         return f"[{', '.join(f'{number:.3f}' for number in value[:_VECTOR_START])}, …] {len(value):,} numbers"
     text = ""
     for label, own, _ in blocks_of("", value):
-        text += "\n" * bool(text) + f"{label}: " * bool(label) + ("[picture]" if own is None else own)
+        text += "\n" * bool(text) + f"{label}: " * bool(label) + (PICTURE if own is None else own)
         if len(text) > CELL_CHARACTERS:
             return text[:CELL_CHARACTERS] + "…"
     return text
@@ -65,11 +65,10 @@ def _is_speech(item: Any) -> bool:
 def _picture_in(value: Any) -> str | None:
     """Only one that the row holds itself. An address stays a text, so the page asks no other host for it."""
     match value:
-        case {"image_url": inner} | {"url": inner} | {"bytes": inner} | {"image": inner} if len(value) <= 3:
+        case {"image_url": inner} | {"url": inner} | {"bytes": inner} | {"image": inner}:
             return _picture_in(inner)
         case str() if value.startswith("data:image/"):
             return value
-        case str() if len(value) > 40 and " " not in value[:200]:
-            kinds = (kind for start, kind in _PICTURES.items() if value.startswith(start))
-            return next((f"data:image/{kind};base64,{value}" for kind in kinds), None)
+        case str() if media_type_of_base64(value):
+            return data_url(value)
     return None

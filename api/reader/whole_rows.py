@@ -8,9 +8,9 @@ from ...exports.conversations import unlimited_cells
 from ...exports.reading import Results
 from ...protocol.bodies.pooling import SCORE_NAMES
 from ...protocol.strict_json import json_text
-from ...rows.parsing import ParsedRow
+from ...rows.parsing import ParsedRow, images_of
 from .readings import Reading, marked_readings
-from .values import Block, blocks_of
+from .values import PICTURE, Block, blocks_of
 
 MAX_ANSWERS = 200  # or records. A row that is split may have very many
 _QUERIES, _DOCUMENTS = (tuple(dict.fromkeys(side)) for side in zip(*SCORE_NAMES, strict=True))
@@ -19,39 +19,55 @@ PROMPT_FIELDS = ("instructions", "messages", "prompt", "input", "state", "query"
 
 
 def whole_row(results: Results, index: int) -> dict[str, Any] | None:
-    for reading, marks in marked_readings(results, [(index, 0)]):
-        row = results.parsed(reading.entry)
-        has_stages = results.job.spec.kind == "stages"
-        body = {} if has_stages else dict(row.body)
-        scored = _take_scored(body, reading)
-        prompts = _prompts_of_stages(results, row, reading) if has_stages else None
-        answers = []
-        for place, (answer, (title, won)) in enumerate(
-            islice(zip(reading.answers, reading.titles(), strict=True), MAX_ANSWERS)
-        ):
-            blocks = [*blocks_of("text", scored[answer.get("choice", place)])] if scored else []
-            for name, cell in answer.items():
-                blocks += blocks_of(name, cell)
-            asked = (
-                [{"output": name, "blocks": _listed(turns)} for name, turns in next(prompts)]
-                if prompts
-                else []
-            )
-            answers.append({"title": title, "won": won, "blocks": _listed(blocks), "prompts": asked})
-        assert reading.entry.row
-        unread = row.error is not None and not reading.columns
-        settings = {name: value for name, value in body.items() if name not in PROMPT_FIELDS}
-        return reading.heading(marks) | {
-            "prompt": _listed(_blocks({name: body[name] for name in PROMPT_FIELDS if name in body})),
-            "settings": json_text(settings) if settings else None,
-            "answers": answers,
-            "columns": [
-                {"name": name, "blocks": _listed(blocks_of("", value))}
-                for name, value in reading.columns.items()
-            ],
-            "unread": reading.entry.row.data.decode(errors="replace") if unread else None,
+    found = (
+        _whole(results, reading) | reading.heading(marks)
+        for reading, marks in marked_readings(results, [(index, 0)])
+    )
+    return next(found, None)
+
+
+def _whole(results: Results, reading: Reading) -> dict[str, Any]:
+    row, stored = results.parsed(reading.entry), reading.entry.row
+    assert stored
+    body = {} if results.job.spec.kind == "stages" else dict(row.body)
+    scored = _take_scored(body, reading)
+    prompt = [*_blocks({name: body[name] for name in PROMPT_FIELDS if name in body})]
+    apart = () if "messages" in body or "input" in body else images_of(row)  # from its turns
+    prompt += [block for url in apart for block in blocks_of("picture", url)]
+    settings = {name: value for name, value in body.items() if name not in (*PROMPT_FIELDS, "assets")}
+    return {
+        "prompt": _listed(prompt),
+        "settings": json_text(settings) if settings else None,
+        "answers": [*islice(_answers(results, row, reading, scored), MAX_ANSWERS)],
+        "columns": [
+            {"name": name, "blocks": _listed(blocks_of("", value))} for name, value in reading.columns.items()
+        ],
+        "unread": stored.data.decode(errors="replace") if row.error and not reading.columns else None,
+    }
+
+
+def _answers(
+    results: Results, row: ParsedRow, reading: Reading, scored: list[Any]
+) -> Iterator[dict[str, Any]]:
+    """A record of stages comes with what each generate stage asked on the way to it."""
+    added = results.flow().columns.added if results.job.spec.kind == "stages" else {}
+    for place, (answer, (title, won)) in enumerate(zip(reading.answers, reading.titles(), strict=True)):
+        text = blocks_of("text", scored[answer.get("choice", place)]) if scored else ()
+        own = (block for name, cell in answer.items() for block in blocks_of(name, cell))
+        asked = {
+            name: column.conversation(unlimited_cells(row), reading.reply["added"][place])[:-1]
+            for name, column in added.items()
+            if column.conversation and name in answer
         }
-    return None
+        prompts = [
+            {"output": name, "blocks": _listed(_without_pictures(turns))} for name, turns in asked.items()
+        ]
+        yield {"title": title, "won": won, "blocks": _listed([*text, *own]), "prompts": prompts}
+
+
+def _without_pictures(turns: Any) -> Iterator[Block]:
+    """The row has them once, and not for each of its records."""
+    return (Block(block.label, PICTURE) if block.picture else block for block in blocks_of("", turns))
 
 
 def _take_scored(body: dict[str, Any], reading: Reading) -> list[Any]:
@@ -65,19 +81,6 @@ def _take_scored(body: dict[str, Any], reading: Reading) -> list[Any]:
             case [str() | list() | dict(), *_]:
                 return list(body.pop(name))
     return []
-
-
-def _prompts_of_stages(
-    results: Results, row: ParsedRow, reading: Reading
-) -> Iterator[list[tuple[str, Iterable[Block]]]]:
-    """For each record, what every generate stage asked on the way to it."""
-    added, cells = results.flow().columns.added, unlimited_cells(row)
-    for record in reading.reply["added"]:
-        yield [
-            (name, blocks_of("", column.conversation(cells, record)[:-1]))
-            for name, column in added.items()
-            if column.conversation and name in record
-        ]
 
 
 def _blocks(values: Mapping[str, Any]) -> Iterator[Block]:

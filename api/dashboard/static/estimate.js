@@ -27,14 +27,14 @@ export async function trialTable(job, size = 5) {
   const rows = await Promise.all(page.rows.map(({ index }) => readRow(job.id, index)));
   const said = (answer) => answer.blocks.filter(({ label }) => label !== "finish_reason");
   const line = (row) => {
-    const prompt = row.prompt.length ? row.prompt : row.answers[0]?.prompts[0]?.blocks;
+    const prompt = [...row.prompt, ...(row.answers[0]?.prompts[0]?.blocks ?? [])];
     const columns = () =>
       row.columns.flatMap(({ name, blocks: own }) => own.map((block) => ({ ...block, label: name })));
     const unshown = row.answer_count - SHOWN_ANSWERS;
     return html(
       "tr",
       html("td", { "data-label": "Line" }, count(row.line)),
-      html("td", html("div.long", blocks(prompt ?? columns()))),
+      html("td", html("div.long", blocks(prompt.length ? prompt : columns()))),
       html(
         "td",
         html("div.row", rowBadges(row)),
