@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header, Query
 
-from ..protocol.job_objects import DeletedJob, ErrorGroup, JobObject, ThroughputPoint
+from ..protocol.job_objects import DeletedJob, ErrorGroup, ErrorGroups, JobObject, ThroughputPoint
 from ..protocol.jobs import BatchRequest, JobFilter, JobRequest, RetryRequest
 from ..protocol.resources import Page, WholeList
 from ..store import jobs, reports
@@ -101,10 +101,11 @@ def delete_job(job_id: str, database: Db, owner: Owner) -> DeletedJob:
 
 
 @router.get("/jobs/{job_id}/errors")
-def list_error_groups(job: OwnJob, database: Db) -> WholeList[ErrorGroup]:
+def list_error_groups(job: OwnJob, database: Db) -> ErrorGroups:
     """Failed rows by cause, the commonest first."""
-    groups = reports.error_groups(database, job)
-    return WholeList[ErrorGroup](data=[ErrorGroup(**asdict(group)) for group in groups])
+    causes = reports.causes_of(database, job)
+    groups = [ErrorGroup(**asdict(group)) for group in causes.commonest]
+    return ErrorGroups(data=groups, other_causes=causes.others)
 
 
 @router.get("/jobs/{job_id}/throughput")
