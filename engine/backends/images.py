@@ -1,9 +1,10 @@
 """Whether a packed model takes images. An unlisted family has to match its plain forward pass first."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,10 +36,11 @@ class PackedImages:
 
     def __init__(self, loaded: Loaded, kernels: Kernels, reproducible: bool) -> None:
         model, self._info = loaded.model, loaded.info
-        self._viewer = Viewer({None: model}, kernels, reproducible) if loaded.sight.facts else None
+        sighted = {name: own.model for name, own in loaded.models.items() if own.sight.facts}
+        self.viewer = Viewer(sighted, kernels, reproducible) if loaded.sight.facts else None
         self._obstacle: str | None = None
         self._expected: tuple[Request, Tensor] | None = None
-        if not self._viewer or model.config.model_type in TOWERS:
+        if not self.viewer or model.config.model_type in TOWERS:
             return
         assert loaded.sight.sample
         picture, ids = loaded.sight.sample
@@ -46,7 +48,7 @@ class PackedImages:
         request = Request((*text, *ids, *text), Sampling(0), images=(picture,))
         if len(request.token_ids) > self._info.max_length:
             log.warning("the model takes no images, since its rows are too short for one")
-            self._viewer = None
+            self.viewer = None
         elif getattr(model.config.get_text_config(), "use_bidirectional_attention", None):
             self._obstacle = "its image tokens attend both ways"
         else:
@@ -63,21 +65,28 @@ class PackedImages:
                 if gap := trial.excess(head(self._run(model, request)[-_COMPARED:]), expected, self._info):
                     self._obstacle = f"with an image, it differs from its plain forward pass by {gap:.1%}"
 
-    def start(self, options: EngineOptions) -> tuple[Viewer | None, ModelInfo]:
-        """Raises Obstacle if images need the padded back end, and the options allow that."""
-        if self._viewer and not self._obstacle:
-            return self._viewer, self._info
+    def settle(
+        self, options: EngineOptions, infos: Mapping[str | None, ModelInfo]
+    ) -> dict[str | None, ModelInfo]:
+        """The models' facts. Raises Obstacle if images need the padded back end, and the options allow it."""
         if self._obstacle and not (options.backend == "packed" or packed_only(options)):
             raise Obstacle(f"{self._obstacle}; for text alone, --backend packed is faster")
         if self._obstacle:
             log.warning("%s takes no images on the packed back end: %s", options.model, self._obstacle)
-        return None, replace(self._info, image_placeholder=None, image_token_id=None, image_tokens=0)
+            self.viewer = None
+        blind: dict[str, Any] = {"image_placeholder": None, "image_token_id": None, "image_tokens": 0}
+        return {name: info if self.viewer else replace(info, **blind) for name, info in infos.items()}
+
+    @property
+    def run_tokens(self) -> int:
+        """The most image tokens that one step has to hold together."""
+        return self.viewer.reach.tokens if self.viewer else 0
 
     def _run(self, model: PackedModel, request: Request) -> Tensor:
         """In two chunks, of which the last is text."""
         layout, length = model.layout, len(request.token_ids)
         room = (layout.pages_for(length) * len(layout.tables), 2)
-        runner = Runner(model, layout.allocate(*room, model.device, torch.zeros), 1, self._viewer)
+        runner = Runner(model, layout.allocate(*room, model.device, torch.zeros), 1, self.viewer)
         scheduler = Scheduler(Cache(layout, *room), 1, length - 4, model.short_length)
         scheduler.add(Sequence(Pending(request, False, lambda *_: None), 0, list(request.token_ids)))
         return torch.cat([runner.run(scheduler.next_step()) for _ in range(2)])

@@ -1,6 +1,7 @@
 """Runs the model's own processor on images, ahead of the engine, and makes room for them in a prompt."""
 
 import functools
+import hashlib
 import json
 import tempfile
 import threading
@@ -40,6 +41,8 @@ class Preparer:
 
     def __init__(self, tokenizer_files: Mapping[str, bytes], info: ModelInfo) -> None:
         self._files, self._info = tokenizer_files, info
+        # One engine's adapters may each have a processor of their own.
+        self._settings = hashlib.sha256(tokenizer_files.get(PROCESSOR_FILE, b"")).hexdigest()[:16]
         self._lock = threading.Lock()
         self._known: WeakValueDictionary[str, Picture] = WeakValueDictionary()
         self._latest: deque[Picture] = deque()
@@ -52,7 +55,7 @@ class Preparer:
             if known := self._known.get(digest):
                 return known
             processor = self._processor
-        picture = process(processor, self._info.image_token_id, digest, decode())
+        picture = process(processor, self._info.image_token_id, f"{digest}/{self._settings}", decode())
         with self._lock:
             picture = self._known.setdefault(digest, picture)
             self._latest.append(picture)
