@@ -60,6 +60,8 @@ class Attention(NamedTuple):
     sinks: Tensor | None = None  # [heads] float32: a score that joins each softmax, and has no value
     # [heads, 2 * reach + 1] float32, added to the score of a key that is (index - reach) behind. No cache.
     bias: Tensor | None = None
+    # [tokens] int32, for one step: the last position that each sees, if causal. An image's tokens see ahead.
+    horizons: Tensor | None = None
 
 
 class Convolution(NamedTuple):

@@ -136,9 +136,10 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: StepTokens, how
         if how.softcap:
             scores = how.softcap * torch.tanh(scores / how.softcap)
         if how.causal:
-            scores.masked_fill_(behind < 0, -torch.inf)
+            horizons = batch.positions if how.horizons is None else how.horizons
+            scores.masked_fill_(at > horizons[first : first + count, None], -torch.inf)
         if how.window:
-            scores.masked_fill_(behind.abs() >= how.window, -torch.inf)
+            scores.masked_fill_((behind if how.causal else behind.abs()) >= how.window, -torch.inf)
         if how.sinks is not None:
             scores = torch.cat([scores, how.sinks[:, None, None].expand(-1, count, 1)], dim=2)
         weights = scores.softmax(-1)[..., : len(at)].unflatten(0, heads)
