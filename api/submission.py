@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from ..coordinator.addresses import check_url
 from ..coordinator.memos import heading_of
 from ..formats.errors import FileError, line_too_long
 from ..formats.reading import read_rows
+from ..locations.addresses import check_url
 from ..protocol import strict_json
 from ..protocol.bodies import ENDPOINT_KINDS, Endpoint, check_params
 from ..protocol.bodies.decisions import DECISIONS
@@ -34,9 +34,10 @@ from ..store.job_records import Job, Terms
 from ..store.jobs import NewJob
 from ..store.sources import NewSource
 from ..translation.decision_prompts import check_model
+from ..translation.images import no_images
 from .dependencies import Service
 from .intake import tier_of
-from .staging import check_inline, staged_spec
+from .staging import check_inline, served_models, staged_spec
 from .urls import check_folder, sources_at
 
 ROWS_SEARCHED_FOR_MODEL = 1000
@@ -168,7 +169,7 @@ def _batch_spec(service: Service, request: BatchRequest, file: files.File) -> Jo
 
 
 def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stage]]:
-    if written := stages_of(request):
+    if written := stages_of(request, served_models(service.database) if request.image_column else None):
         return staged_spec(service.settings, service.database, request, written), written
     model = models.require(service.database, request.model or "")
     kind = request.kind or model.kind
@@ -186,7 +187,13 @@ def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stag
         check_model(model.name, model.info)
         check_decision_output(params, request)
     if request.template is not None:
-        check_template(request.template)
+        check_template(request.template, request.image_column)
+    if request.image_column is not None and not model.info.image_placeholder:
+        raise no_images(model.name)
+    if request.image_column is not None and endpoint == "/v1/completions":
+        raise RequestError(
+            f"images need a conversation, but {endpoint} takes plain text", param="image_column"
+        )
     if request.system_template is not None:
         check_braces(request.system_template, "system_template")
     for name in ("system", "system_template"):
@@ -217,6 +224,8 @@ def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stag
         template=request.template,
         system=request.system,
         system_template=request.system_template,
+        image_column=request.image_column,
+        takes_images=model.info.image_placeholder is not None,
         schema=request.schema,
         labels=request.labels,
         response_columns=request.response_columns,
