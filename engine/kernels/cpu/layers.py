@@ -96,6 +96,7 @@ def attend(queries: Tensor, keys: Tensor, values: Tensor, batch: StepTokens, how
         decoded, queries.stride(0), keys.stride(0), values.stride(0), kv_heads, heads // kv_heads,
         keys.shape[2] if keys.dim() == 4 else 0,
         how.causal, how.window, float(how.scale), float(how.softcap),
+        batch.positions if how.horizons is None else how.horizons,
     )  # fmt: skip
     return out
 

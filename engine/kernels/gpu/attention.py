@@ -62,7 +62,7 @@ def attend(
         slices = triton.cdiv(plan.tile_tokens, blocks.rows // group) if wide else 1
         attention_kernel.run(
             queries, keys, values, out, *parts, *(states(2 * tokens) if wide and split else (None, None)),
-            tiles, batch.counts, batch.pages, batch.positions, how.sinks, how.bias,
+            tiles, batch.counts, batch.pages, batch.positions, how.horizons, how.sinks, how.bias,
             queries.stride(0), keys.stride(0), values.stride(0), how.scale * math.log2(math.e),
             WIDE=wide, SLICES=slices, KV_HEADS=kv_heads, GROUP=group, PAGE=page,
             CAUSAL=how.causal, WINDOW=how.window, SOFTCAP=how.softcap * math.log2(math.e),
@@ -83,7 +83,7 @@ def attention_kernel(
     queries: tl.tensor, keys: tl.tensor, values: tl.tensor, out: tl.tensor,
     part_values: tl.tensor, part_sums: tl.tensor, carried_values: tl.tensor, carried_sums: tl.tensor,
     tiles: tl.tensor, counts: tl.tensor, pages: tl.tensor, positions: tl.tensor,
-    sinks: tl.tensor, bias: tl.tensor,
+    horizons: tl.tensor, sinks: tl.tensor, bias: tl.tensor,
     query_stride: tl.tensor, key_stride: tl.tensor, value_stride: tl.tensor, scale: tl.tensor,
     WIDE: tl.constexpr, SLICES: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, PAGE: tl.constexpr,
@@ -107,6 +107,9 @@ def attention_kernel(
             end, part = tl.load(fields + 4), tl.load(fields + 5)
             token, real = (first + rows // GROUP).to(tl.int64), rows // GROUP < count
             position = tl.load(positions + tl.where(real, token, first))
+            horizon = position
+            if horizons is not None:
+                horizon = tl.load(horizons + tl.where(real, token, first))
             query_at = (token * query_stride + head * SIZE)[:, None] + dims[None, :]
             query = tl.load(queries + query_at, real[:, None] & (dims < SIZE)[None, :], 0.0)
             own_at = token * KV_HEADS * GROUP + head
@@ -117,11 +120,11 @@ def attention_kernel(
 
             seen_by_all = end
             if CAUSAL:
-                end = tl.minimum(end, tl.max(position) + 1)
+                end = tl.minimum(end, tl.max(horizon) + 1)
                 seen_by_all = tl.min(position) + 1
             if WINDOW:
                 start = tl.maximum(start, tl.min(position) - WINDOW + 1)  # earlier pages may be gone
-                end = tl.minimum(end, tl.max(position) + WINDOW)
+                end = tl.minimum(end, tl.max(horizon) + WINDOW)
             first_piece, last_piece = 0, 0
             if carried_values is not None:
                 first_piece = tl.minimum(start // SPLIT, PARTS - 1)
@@ -136,7 +139,7 @@ def attention_kernel(
                 low = tl.maximum(start, piece * SPLIT)
                 high = tl.where(piece == last_piece, end, (piece + 1) * SPLIT)
                 peak, total, mixed = _read_keys(
-                    peak, total, mixed, query, position, head, keys, values, pages, bias,
+                    peak, total, mixed, query, position, horizon, head, keys, values, pages, bias,
                     base, low, high, seen_by_all, kv_head, key_stride, value_stride, scale,
                     SIZE, PADDED_SIZE, PAGE, CAUSAL, WINDOW, SOFTCAP, REACH, EXACT, KEYS,
                 )  # fmt: skip
@@ -177,7 +180,7 @@ def _join_carried(
 @triton.jit
 def _read_keys(
     peak: tl.tensor, total: tl.tensor, mixed: tl.tensor,
-    query: tl.tensor, position: tl.tensor, head: tl.tensor,
+    query: tl.tensor, position: tl.tensor, horizon: tl.tensor, head: tl.tensor,
     keys: tl.tensor, values: tl.tensor, pages: tl.tensor, bias: tl.tensor,
     base: tl.tensor, low: tl.tensor, high: tl.tensor, seen_by_all: tl.tensor, kv_head: tl.tensor,
     key_stride: tl.tensor, value_stride: tl.tensor, scale: tl.tensor,
@@ -213,9 +216,9 @@ def _read_keys(
                 scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
             if masked:
                 behind = position[:, None] - at[None, :]
-                seen = stored[None, :] & (behind >= 0) if CAUSAL else stored[None, :]
+                seen = stored[None, :] & (horizon[:, None] >= at[None, :]) if CAUSAL else stored[None, :]
                 if WINDOW:
-                    seen = seen & (tl.abs(behind) < WINDOW)
+                    seen = seen & ((behind if CAUSAL else tl.abs(behind)) < WINDOW)
                 scores = tl.where(seen, scores, float("-inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights = tl.exp2(scores - new_peak[:, None])
