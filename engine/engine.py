@@ -4,6 +4,7 @@ import gc
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -15,6 +16,7 @@ from .loading.loader import Loaded, load, packed_only
 from .loading.tokenizer_files import saved_files
 from .model_info import EngineOptions, ModelError, ModelInfo
 from .networks.steps import Obstacle
+from .pictures import Picture
 from .requests import Failed, Request, Result, Stats
 from .scheduling.admission import refusal
 from .scheduling.regrowth import Regrowth
@@ -54,6 +56,7 @@ class Engine:
         self._by_key: dict[int, Pending] = {}
         self._by_request: dict[Request, Pending] = {}
         self._finished: dict[int, Result] = {}
+        self._pictures: WeakValueDictionary[str, Picture] = WeakValueDictionary()
         self._regrowth = Regrowth()
         self._steps = self._prompt_tokens = self._cached_tokens = 0
 
@@ -120,7 +123,10 @@ class Engine:
         """Every request's result, in the order given. The engine must be idle."""
         assert not self.pending, "run is for an idle engine"
         # In this order, requests with a common prefix run side by side. They are queued as room appears.
-        queue = sorted(enumerate(requests), key=lambda pair: pair[1].token_ids)[::-1]
+        queue = sorted(
+            enumerate(requests),
+            key=lambda pair: ([each.digest for each in pair[1].images], pair[1].token_ids),
+        )[::-1]
         results: dict[int, Result] = {}
         room = 2 * self._stepper.occupancy().capacity
         while queue or self.pending:
@@ -148,6 +154,9 @@ class Engine:
             request = replace(request, sampling=replace(sampling, temperature=0.0, seed=0))
         if request.token_type_ids and not self._token_types:
             request = replace(request, token_type_ids=None)
+        if request.images:  # rows that share an image hold one copy of it
+            images = tuple(self._pictures.setdefault(each.digest, each) for each in request.images)
+            request = replace(request, images=images)
         return request
 
     def _deliver(self, pending: Pending, result: Result) -> None:

@@ -57,7 +57,7 @@ def _padded(loaded: Loaded, options: EngineOptions, kernels: Kernels, sampler: S
     rows, tokens = step_limits("padded", loaded.model.device, options)
     if loaded.info.kind == "generation":
         labels = LabelHead(loaded.model, kernels, loaded.label_ids)
-        return PaddedGeneration(loaded.model, labels, sampler, rows, tokens)
+        return PaddedGeneration(loaded.model, labels, sampler, rows, tokens, loaded.sight.axis)
     forward = PaddedPooling(loaded.model, loaded.pooler)
     take = functools.partial(take_alike, same_length=forward.same_length)
     return WholeStepper(forward, take, 8 * rows, 1 if forward.one_at_a_time else tokens)

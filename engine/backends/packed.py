@@ -24,6 +24,7 @@ from ..sampling.sampler import Sampler
 from ..scheduling.scheduler import Scheduler
 from . import trial
 from .graphs import Graphs
+from .images import PackedImages
 from .lanes import in_lanes
 from .packed_model import PackedModel
 from .paged import PagedStepper
@@ -45,6 +46,7 @@ class Packed:
         if padded := [name for name, own in self._infos.items() if own.backend != "packed"]:
             raise Obstacle(f"its adapter {padded[0]} cannot")
         self._weight_bytes = held_bytes(each.model for each in loaded.models.values())
+        self._images = PackedImages(loaded, kernels, reproducible=steady is not None)
         rows = trial.make_rows(info)
         with _as_obstacle(family):
             reference = None if family.listed else trial.Reference(model, info, rows)
@@ -61,12 +63,13 @@ class Packed:
                 reference.require(
                     outputs._replace(hidden=outputs.hidden.float()) if pools else outputs, own.plain
                 )
+        self._images.check(self._model, own.plain)
 
     def start(
         self, options: EngineOptions, samplers: Mapping[str | None, Sampler]
     ) -> tuple[Stepper, dict[str | None, ModelInfo]]:
         """The back end, and each model's facts with any limit that its cache sets."""
-        infos, steppers = dict(self._infos), dict[str | None, Stepper]()
+        infos, steppers = self._images.settle(options, self._infos), dict[str | None, Stepper]()
         whole = [name for name, heads in self._heads.items() if heads.whole]
         for size in {infos[name].output_size for name in whole}:
             names = [name for name in whole if infos[name].output_size == size]
@@ -102,14 +105,15 @@ class Packed:
         """Also the longest row that its cache holds."""
         model, layout = self._model, self._model.layout
         limits = step_limits("paged", model.device, options)
-        room = memory.measure_room(
-            layout, self._config, info, options, limits, self._weight_bytes, model.device
-        )
+        viewer, run_tokens = self._images.viewer, self._images.run_tokens
+        held = self._weight_bytes + (viewer.device_bytes if viewer else 0)
+        room = memory.measure_room(layout, self._config, info, options, limits, held, model.device)
         limits = limits._replace(sequences=min(limits.sequences, room.states or limits.sequences))
+        widest = limits._replace(step_tokens=max(limits.step_tokens, run_tokens))
         info = replace(
-            info, max_length=memory.fit_length(info.max_length, layout, room.pages, limits, options)
+            info, max_length=memory.fit_length(info.max_length, layout, room.pages, widest, options)
         )
-        runner = Runner(model, layout.allocate(*room, model.device), limits.sequences)
+        runner = Runner(model, layout.allocate(*room, model.device), limits.sequences, viewer)
         log.info(
             "the cache holds %d tokens and %d recurrent states in %.1f GiB",
             room.pages // len(layout.tables) * layout.page_size,
@@ -120,7 +124,7 @@ class Packed:
         if on_gpu and model.capturable and not options.eager:
             add_graphs(runner, room, limits, info, Graphs.capture)
         memory.hold_step(self._config, info, limits, model.device)
-        scheduler = _scheduler(model, room, limits)
+        scheduler = _scheduler(model, room, limits, run_tokens)
         return PagedStepper(scheduler, runner, readers, overlap=on_gpu), info.max_length
 
 
@@ -143,8 +147,8 @@ def add_graphs(
         runner.graphs = None
 
 
-def _scheduler(model: PackedModel, room: Room, limits: Limits) -> Scheduler:
-    return Scheduler(Cache(model.layout, *room), *limits, model.short_length)
+def _scheduler(model: PackedModel, room: Room, limits: Limits, run_tokens: int = 0) -> Scheduler:
+    return Scheduler(Cache(model.layout, *room), *limits, model.short_length, run_tokens)
 
 
 @contextmanager

@@ -16,6 +16,7 @@ from ..loading.loader import Loaded
 from ..networks.encoder import Encoder
 from ..networks.families import Family, short_length, text_body
 from ..networks.hooked import Hooked
+from ..networks.shown import TEXT, Shown
 from ..networks.steps import Network, Obstacle, PackedStep, survey
 from ..requests import Request
 from .packing import Numbers, Tilings, choose_tilings, pack_whole, send
@@ -62,13 +63,16 @@ class PackedModel:
         return replace(self, network=steady.around(self.network)) if self.hooked else self
 
     def forward(
-        self, batches: list[StepTokens], memories: list[Memory], read: list[int] | None = None
+        self,
+        batches: list[StepTokens],
+        memories: list[Memory],
+        read: list[int] | None = None,
+        shown: Shown = TEXT,
     ) -> Tensor:
         """Given `read`, only those tokens' states are right."""
         few = read is not None and len(read) < len(batches[0].token_ids)
-        return self.network(
-            PackedStep(self.kernels, batches, memories, upload(read, np.int64, self.device) if few else None)
-        )
+        rows = upload(read, np.int64, self.device) if few else None
+        return self.network(PackedStep(self.kernels, batches, memories, rows, shown))
 
     def forward_whole(
         self, requests: list[Request], memories: list[Memory], read: list[int] | None = None

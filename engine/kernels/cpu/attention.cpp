@@ -117,7 +117,7 @@ constexpr auto MIX = mixers(std::make_index_sequence<ROWS>());
 struct Step {
   const element *queries, *keys, *values;
   element* out;
-  const int32_t *pages, *positions;
+  const int32_t *pages, *positions, *horizons;
   const float *sinks, *bias;
   long query_stride, key_stride, value_stride, kv_heads, group, page_size, causal, window, bias_reach;
   float scale, softcap;
@@ -206,7 +206,7 @@ struct Step {
     }
     long at = positions[token], reach = window ? window : INT32_MAX;
     row.head = head, row.position = at, row.start = std::max<long>(tile.start, at - reach + 1);
-    row.end = std::max<long>(row.start, std::min<long>(tile.end, at + (causal ? 1 : reach)));
+    row.end = std::max<long>(row.start, std::min<long>(tile.end, causal ? horizons[token] + 1L : at + reach));
   }
 
   void attend(const Tile& tile, long kv_head) const {
@@ -276,7 +276,7 @@ EXPORT void attend(const element* queries, const element* keys, const element* v
                    const int32_t* positions, const Tile* wide, const Tile* narrow, const int32_t* parts,
                    const int32_t* counts, const float* sinks, const float* bias, long bias_reach, long decoded,
                    long query_stride, long key_stride, long value_stride, long kv_heads, long group, long page_size,
-                   long causal, long window, double scale, double softcap) {
+                   long causal, long window, double scale, double softcap, const int32_t* horizons) {
   std::vector<long> first_part(decoded + 1);
   std::vector<char> continues(decoded);
   for (long token = 0; token < decoded; token++) first_part[token + 1] = first_part[token] + parts[token];
@@ -285,7 +285,7 @@ EXPORT void attend(const element* queries, const element* keys, const element* v
       continues[token] = parts[token] == 2;
   static thread_local std::vector<State> states;
   states.resize(std::max<size_t>(states.size(), first_part[decoded] * kv_heads * group));
-  const Step step{queries, keys, values, out, pages, positions, sinks, bias, query_stride, key_stride, value_stride,
+  const Step step{queries, keys, values, out, pages, positions, horizons, sinks, bias, query_stride, key_stride, value_stride,
                   kv_heads, group, page_size, causal, window, bias_reach, float(scale), float(softcap),
                   states.data(), first_part.data(), continues.data()};
 #pragma omp parallel
