@@ -33,6 +33,8 @@ def order_of(data: object, keywords: Mapping[str, Any]) -> Iterator[Order]:
     options = Options.of(keywords)
     output = options.own.output
     destination = None if output is None else destination_of(output, options.export.get("format"))
+    if options.export.get("csv_for") and getattr(destination, "format", None) != "csv":
+        raise OptionError("`csv_for` needs an `output` in CSV.")
     if options.export.get("pairs"):
         from ..stages.recipes import kinds_with
 
