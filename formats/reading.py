@@ -37,7 +37,8 @@ def open_file(
     with ExitStack() as cleanup:
         source = Source(stream, options, limits, warnings, cleanup)
         file_format = container_of(source.start(), options.file_format)
-        _check_options(options, file_format)
+        if source.start():  # an empty shard is of any format
+            _check_options(options, file_format)
         contents = _read(source, file_format)
         yield OpenFile(file_format, contents, _numbered(contents, source))
 
