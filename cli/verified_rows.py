@@ -20,7 +20,7 @@ def first_inputs(
 ) -> list[Any]:
     opened, rows = first_rows(InputFile.at(path), VERIFIED_ROWS, file_options, settings, Warnings())
     spec = opened.described_in(
-        JobSpec("generation", "any", "/v1/chat/completions", input_column=input_column)
+        JobSpec("generation", "any", "/v1/chat/completions", input_column=input_column, takes_images=True)
     )
     inputs: list[Any] = []
     for row in rows:
