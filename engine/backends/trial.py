@@ -105,7 +105,7 @@ class Reference:
 
 def excess(ours: Tensor, theirs: Tensor, info: ModelInfo) -> float:
     """The rows' relative error if it is more than rounding, and otherwise 0."""
-    limit, share = _TOLERANCE["bfloat16" if info.quantize else info.dtype]
+    limit, share = _TOLERANCE["bfloat16" if info.quantize == "int8" else info.dtype]
     errors = (ours.float() - theirs.float()).norm(dim=1) / theirs.float().norm(dim=1).clamp(min=1e-6)
     error = float(errors.quantile(share))
     return 0.0 if error <= limit else error

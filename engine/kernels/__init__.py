@@ -35,7 +35,7 @@ def choose_kernels(
         from . import cpu
 
         if (obstacle := cpu.obstacle(dtype)) is None:
-            how = cpu.Arithmetic(reproducible, quantize)
+            how = cpu.Arithmetic(reproducible, "int8" if quantize == "int8" else None)
             return _with(
                 cpu,
                 tiling=partial(cpu.tiling, reproducible=reproducible),
@@ -43,8 +43,8 @@ def choose_kernels(
                 experts=partial(cpu.experts, how=how),
             )
         log.warning("using the slower torch kernels: %s", obstacle)
-    if reproducible or quantize:
-        flag = "--reproducible" if reproducible else "--quantize"
+    if reproducible or quantize == "int8":
+        flag = "--reproducible" if reproducible else "--quantize int8"
         raise ModelError(f"{flag} needs our own kernels, for CUDA or for a CPU with g++")
     return cast(Kernels, twins)
 

@@ -12,9 +12,11 @@ from ..model_info import ModelError
 from . import twins
 from .interface import Adjusting, After, Choosing, Entries, Experts, Kernels, Mixture, Product
 from .low_rank import Correction, Terms, examples
+from .quantised import Quantised, Weight
 
 log = logging.getLogger(__name__)
 
+_ROUNDED = 0.2  # the tolerance for products in 8 bits, which still finds a wrong layout
 _STEPWISE = (
     "normalize",
     "normalize_gated",
@@ -41,13 +43,13 @@ class Checked:
         }
         self._device, self._dtype = device, dtype
         self._tolerance = 1e-3 if dtype == torch.float32 else 4e-2  # of the largest value
-        self._tolerance = 0.2 if quantized else self._tolerance  # which still finds a wrong layout
+        self._tolerance = _ROUNDED if quantized else self._tolerance
         self._seen: set[object] = set()
         self._noise = torch.Generator().manual_seed(0)
         for name in _STEPWISE:
             setattr(self, name, self._on_probation(name))
 
-    def linear(self, weight: Tensor, bias: Tensor | None, after: After = None) -> Product:
+    def linear(self, weight: Weight, bias: Tensor | None, after: After = None) -> Product:
         product: Product = self._packed(
             "linear", (weight, bias, after), lambda: [(self._random(5, weight.shape[1]).to(weight.dtype),)]
         )
@@ -104,24 +106,25 @@ class Checked:
             made.append(self._trusted[name](*weights))
             return [made[0](*_copied(example)) for example in examples]
 
+        expected = [twin(*_copied(example)) for example in examples]
+        rounds = any(
+            isinstance(leaf, Quantised) and leaf.rounds_inputs for leaf in trees.tree_leaves(weights)
+        )
         return (
-            made[0] if self._compare(name, ours, [twin(*_copied(example)) for example in examples]) else twin
+            made[0] if self._compare(name, ours, expected, rounds and self._device.type == "cuda") else twin
         )
 
     def _is_new(self, name: str, arguments: tuple[Any, ...]) -> bool:
-        shapes = (
-            name,
-            *(leaf.shape if torch.is_tensor(leaf) else leaf for leaf in trees.tree_leaves(arguments)),
-        )
+        shapes = (name, *map(_kind, trees.tree_leaves(arguments)))
         new = shapes not in self._seen and self._trusted[name] is not getattr(twins, name)
         self._seen.add(shapes)
         return new
 
-    def _compare(self, name: str, run: Callable[[], Any], expected: Any) -> bool:
+    def _compare(self, name: str, run: Callable[[], Any], expected: Any, rounds: bool = False) -> bool:
         try:
             pairs = zip(trees.tree_leaves(run()), trees.tree_leaves(expected), strict=True)
             if all(
-                self._agree(ours, theirs)
+                self._agree(ours, theirs, _ROUNDED if rounds else self._tolerance)
                 for ours, theirs in pairs
                 if torch.is_tensor(theirs) and theirs.numel()
             ):
@@ -140,14 +143,20 @@ class Checked:
         self._trusted[name] = getattr(twins, name)
         return False
 
-    def _agree(self, ours: Tensor, theirs: Tensor) -> bool:
+    def _agree(self, ours: Tensor, theirs: Tensor, tolerance: float) -> bool:
         if not theirs.is_floating_point():
             return torch.equal(ours, theirs)
-        margin = self._tolerance * float(theirs.nan_to_num(0, 0, 0).abs().max())
+        margin = tolerance * float(theirs.nan_to_num(0, 0, 0).abs().max())
         return torch.allclose(ours, theirs, rtol=0, atol=margin, equal_nan=True)
 
     def _random(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._noise).to(self._device, self._dtype)
+
+
+def _kind(argument: Any) -> object:
+    if isinstance(argument, Quantised):
+        return argument.shape, argument.form
+    return argument.shape if torch.is_tensor(argument) else argument
 
 
 def _twins_can_serve(device: torch.device) -> bool:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .low_rank import Correction, Terms
+from .quantised import Weight
 
 MAX_PARTS = 16  # pieces in which one decoded token's attention may be computed
 NO_STATE = -1  # in place of a state's slot: start from zeros, or keep nothing
@@ -38,8 +39,8 @@ After = Gate | Literal["gelu"] | None  # a gate halves the columns; the GELU is 
 
 
 class Experts(NamedTuple):
-    up: Tensor  # [experts, inner, width]; with a gate, its rows and then as many others
-    down: Tensor  # [experts, width, inner]
+    up: Weight  # [experts, inner, width]; with a gate, its rows and then as many others
+    down: Weight  # [experts, width, inner]
     gate: Gate | None  # without one, the activation is a squared ReLU
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
@@ -158,8 +159,8 @@ class Choosing(NamedTuple):
 class Kernels(Protocol):
     def tiling(self, heads: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tiling: ...
 
-    def linear(self, weight: Tensor, bias: Tensor | None, after: After = None) -> Product:
-        """x -> after(x @ weight.T + bias). It may keep the weights in another form."""
+    def linear(self, weight: Weight, bias: Tensor | None, after: After = None) -> Product:
+        """x -> after(x @ weight.T + bias). It may repack plain weights, and shares quantised ones."""
 
     def experts(self, weights: Experts) -> Mixture:
         """Each token's chosen experts' outputs, summed by their shares."""

@@ -14,6 +14,7 @@ from ..model_info import ModelError
 Number = Literal["e4m3", "e2m1", "uint4"]  # the last two have two codes in a byte, the first in its low half
 
 MIDDLE = 8  # the zero of unsigned codes that have no `zeros`
+SCALE_TYPES = (torch.float32, torch.bfloat16, torch.float16, torch.uint8)
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _TILE_WEIGHTS = 2**22  # that plain torch multiplies out at a time
 
@@ -27,7 +28,7 @@ class Quantised:
 
     number: Number
     codes: Tensor  # [..., rows, columns or half as many] uint8
-    scales: Tensor  # [..., rows, groups], of any float type; as uint8, a power of two's exponent plus 127
+    scales: Tensor  # [..., rows, groups], of SCALE_TYPES; as uint8, a power of two's exponent plus 127
     group: int  # neighbouring columns that share a scale; the last group may be short
     dtype: torch.dtype  # of the tensor that it stands for
     zeros: Tensor | None = None  # like `scales`, uint8; only for uint4
@@ -71,7 +72,8 @@ class Quantised:
         given = index if isinstance(index, tuple) else (index,)
         gap = next((at for at, part in enumerate(given) if part is ...), len(given))
         before, after = given[:gap], given[gap + 1 :]
-        *leading, columns = (*before, *[slice(None)] * (self.ndim - len(before) - len(after)), *after)
+        axes: list[Any] = [*before, *[slice(None)] * (self.ndim - len(before) - len(after)), *after]
+        *leading, columns = axes
         chosen = {name: part[tuple(leading)] for name, part in self._parts().items() if name != "groups"}
         groups = None if self.groups is None else self.groups[tuple(leading[:-1])]
         return self._with(chosen | {"groups": groups})._columns(columns)
@@ -79,8 +81,19 @@ class Quantised:
     def narrow(self, dim: int, start: int, length: int) -> Self:
         return self[(*[slice(None)] * (dim % self.ndim), slice(start, start + length))]
 
-    def to(self, device: torch.device | str) -> Self:
-        return self._each(lambda part: part.to(device))
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        """As a tensor's. Another type changes only what it stands for."""
+        like = torch.empty(0, dtype=self.dtype, device=self.device).to(*args, **kwargs)
+        return replace(self._each(lambda part: part.to(like.device)), dtype=like.dtype)
+
+    def is_floating_point(self) -> bool:
+        return True
+
+    def column_groups(self) -> Tensor:
+        if self.groups is not None:
+            return self.groups
+        groups = torch.arange(self.shape[-1], dtype=torch.int32, device=self.device) // self.group
+        return groups.expand(*self.shape[:-2], -1)
 
     def contiguous(self) -> Self:
         return self._each(Tensor.contiguous)
@@ -112,10 +125,19 @@ class Quantised:
     @classmethod
     def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         """For transformers' own code, which takes it for a tensor."""
-        if function is functional.linear and isinstance(args[-2 if len(args) > 2 else -1], cls):
+        if function is functional.linear and len(args) > 1 and isinstance(args[1], cls):
             return args[1].product(args[0], *args[2:], **kwargs or {})
         args, kwargs = trees.tree_map_only(cls, cls.multiplied_out, (args, kwargs or {}))
         return function(*args, **kwargs)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        return self.multiplied_out() @ other
+
+    def __getattr__(self, name: str) -> Any:
+        """Likewise."""
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        return getattr(self.multiplied_out(), name)
 
     def _columns(self, columns: slice) -> Self:
         width = self.shape[-1]
@@ -155,6 +177,10 @@ class Quantised:
 Weight = Tensor | Quantised
 
 
+def dense(weight: Weight) -> Tensor:
+    return weight.multiplied_out() if isinstance(weight, Quantised) else weight
+
+
 def widened(scales: Tensor) -> Tensor:
     return (scales.int() << 23).view(torch.float32) if scales.dtype == torch.uint8 else scales.float()
 
@@ -172,20 +198,22 @@ def joinable(weights: Sequence[Weight]) -> bool:
 
 
 def joined(weights: Sequence[Weight]) -> Weight:
-    """The rows of one after those of another, as `torch.cat` on the last axis but one gives them."""
-    assert joinable(weights)
+    """The rows of one after those of another. They stay quantised if they are `joinable`."""
     first = weights[0]
     if len(weights) == 1:
         return first
-    if not isinstance(first, Quantised):
-        return torch.cat([weight for weight in weights if isinstance(weight, Tensor)], -2)
+    if not (isinstance(first, Quantised) and joinable(weights)):
+        return torch.cat([dense(weight) for weight in weights], -2)
     names = first._parts().keys() - {"groups"}
     return first._with({name: torch.cat([getattr(each, name) for each in weights], -2) for name in names})
 
 
-def stacked(weights: Sequence[Quantised]) -> Quantised:
-    """Experts of one form and shape."""
-    first = weights[0]
-    return first._with(
-        {name: torch.stack([getattr(one, name) for one in weights]) for name in first._parts()}
-    )
+def stacked(weights: Sequence[Weight]) -> Weight:
+    """Experts of one shape. They stay quantised if they have one form, in whatever orders of columns."""
+    experts = [weight for weight in weights if isinstance(weight, Quantised)]
+    if any(expert.groups is not None for expert in experts):
+        experts = [replace(expert, groups=expert.column_groups()) for expert in experts]
+    if len(experts) < len(weights) or len({expert.form for expert in experts}) > 1:
+        return torch.stack([dense(weight) for weight in weights])
+    parts = experts[0]._parts()
+    return experts[0]._with({name: torch.stack([getattr(one, name) for one in experts]) for name in parts})

@@ -28,6 +28,7 @@ from .interface import (
     Tiling,
 )
 from .low_rank import Correction, Terms, add_terms
+from .quantised import Quantised, Weight
 
 
 def tiling(heads: int, kv_heads: int, head_size: int, dtype: torch.dtype) -> Tiling:
@@ -70,7 +71,9 @@ def gate(gate_up: Tensor, how: Gate) -> Tensor:
     return (x * up).to(gate_up.dtype)
 
 
-def linear(weight: Tensor, bias: Tensor | None, after: After = None) -> Product:
+def linear(weight: Weight, bias: Tensor | None, after: After = None) -> Product:
+    if isinstance(weight, Quantised):
+        return followed(lambda x: weight.product(x, bias), after)
     return followed(lambda x: functional.linear(x, weight, bias), after)
 
 
@@ -87,12 +90,12 @@ def low_rank(terms: Terms, after: After = None) -> Correction:
 
 def experts(
     weights: Experts,
-    linear: Callable[[Tensor, Tensor | None], Product] = linear,
+    linear: Callable[[Weight, Tensor | None], Product] = linear,
     gate: Callable[[Tensor, Gate], Tensor] = gate,
 ) -> Mixture:
     """One expert after another, on any kernels' products."""
     ups, downs = (
-        [linear(weight, None if biases is None else biases[index]) for index, weight in enumerate(stack)]
+        [linear(stack[index], None if biases is None else biases[index]) for index in range(len(stack))]
         for stack, biases in ((weights.up, weights.up_bias), (weights.down, weights.down_bias))
     )
     how = weights.gate

@@ -11,46 +11,97 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
-from transformers.quantizers.auto import AUTO_QUANTIZATION_CONFIG_MAPPING
+from transformers.pytorch_utils import Conv1D
 
-from ..model_info import Dtype, ModelError
+from ..kernels.quantised import dense
+from ..model_info import Dtype, ModelError, Quantization
+from ..quantisation import Scheme, read_scheme
+from ..quantisation.holding import hold, to_round
 from .files import ModelFiles
+from .keeping import Keep, keeping
 from .leftovers import check_leftovers
+from .quantised import add_generation_config, as_plain, named, read_unread, stored_paths
 from .recipe import CLASSIFICATION, FEATURES, IMAGE_TEXT, Recipe
 from .transformer import explained
 
-# Where other tools declare a quantisation. transformers reads none of these, and would drop the scales.
-_QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
+def load_weights(
+    files: ModelFiles,
+    config: Any,
+    recipe: Recipe,
+    dtype: Dtype,
+    ignored: Sequence[str],
+    keep: Keep | None = None,
+    quantize: Quantization | None = None,
+) -> Any:
+    """Plain transformers' model, some of whose weights may be `Quantised`.
 
-def load_weights(files: ModelFiles, config: Any, recipe: Recipe, dtype: Dtype, ignored: Sequence[str]) -> Any:
-    """Plain transformers' model. Stored weights that match a pattern in `ignored` may stay unused."""
-    _check_quantisation(files, config)
+    Stored weights that match a pattern in `ignored` may stay unused.
+    """
+    scheme = check_quantisation(files, config, quantize)
     softcapped = getattr(config.get_text_config(), "attn_logit_softcapping", None)  # which only eager applies
+    arguments = {
+        "dtype": getattr(torch, dtype),
+        "attn_implementation": "eager" if softcapped else None,
+        "ignore_mismatched_sizes": True,  # so that we can name them
+        "output_loading_info": True,
+    }
+    config, is_held, idle = as_plain(config), scheme or quantize == "fp8", list[str]()
     with explained(files):
-        model, report = _auto_class(recipe.task, config).from_pretrained(
-            files.name,
-            config=config,
-            dtype=getattr(torch, dtype),
-            attn_implementation="eager" if softcapped else None,
-            ignore_mismatched_sizes=True,  # so that we can name them
-            output_loading_info=True,
-            **files.source,
-        )
+        if is_held:
+            empty = skeleton(files, config, recipe, dtype)
+            if scheme and any(isinstance(module, Conv1D) for module in empty.modules()):
+                raise files.refusal(f"{scheme.name} quantisation of Conv1D layers")
+            stored, idle = read_unread(files, config, scheme)
+            model, report = type(empty).from_pretrained(
+                None, config=empty.config, state_dict=stored, **arguments
+            )
+            add_generation_config(files, model)
+        else:
+            with keeping(keep):
+                model, report = _auto_class(recipe.task, config).from_pretrained(
+                    files.name, config=config, **arguments, **files.source
+                )
     _check_complete(files, config, recipe, report)
-    check_leftovers(files.name, model, config, report["unexpected_keys"], ignored)
+    check_leftovers(files.name, model, config, report["unexpected_keys"], [*ignored, *idle])
+    if is_held:
+        with named(files):
+            hold(model, getattr(torch, dtype), quantize == "fp8", keep)
     if recipe.label_ids:
         _keep_labels(files, model, recipe.label_ids)
     return model.eval().requires_grad_(False)
 
 
-def count_bytes(files: ModelFiles, config: Any, recipe: Recipe, dtype: Dtype | None) -> int:
-    """What the weights will take, from the configuration alone. Without `dtype`, in the checkpoint's type."""
+def check_quantisation(files: ModelFiles, config: Any, quantize: Quantization | None) -> Scheme | None:
+    """The checkpoint's scheme, if it has one that can be served. It downloads no weights."""
+    scheme = read_scheme(files, config)
+    if scheme and quantize:
+        raise ModelError(f"{files.name} is already quantised ({scheme.name}); leave out --quantize")
+    return scheme
+
+
+def skeleton(files: ModelFiles, config: Any, recipe: Recipe, dtype: Dtype | None) -> Any:
+    """The model with no weights, on the meta device. Without `dtype`, in the checkpoint's type."""
     with explained(files), torch.device("meta"):
-        model = _auto_class(recipe.task, config).from_config(
-            config, dtype=dtype or stated_dtype(config), trust_remote_code=files.source["trust_remote_code"]
+        return _auto_class(recipe.task, config).from_config(
+            as_plain(config),
+            dtype=dtype or stated_dtype(config),
+            trust_remote_code=files.source["trust_remote_code"],
         )
-    return sum(weight.nbytes for weight in model.parameters())
+
+
+def count_bytes(
+    files: ModelFiles, config: Any, recipe: Recipe, dtype: Dtype | None, quantize: Quantization | None = None
+) -> int:
+    """What the weights will take. Only a quantised checkpoint of one file is downloaded for this."""
+    model = skeleton(files, config, recipe, dtype)
+    if read_scheme(files, config):
+        stored = files.read_json("model.safetensors.index.json").get("metadata", {}).get("total_size")
+        ends = {end.weight for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end}
+        wider = sum(weight.nbytes - 2 * weight.numel() for weight in ends)  # which are stored in 16 bits
+        return int(stored or sum(path.stat().st_size for path in stored_paths(files, config))) + wider
+    smaller = to_round(model) if quantize == "fp8" else set()
+    return sum(weight.numel() if weight in smaller else weight.nbytes for weight in model.parameters())
 
 
 def stated_dtype(config: Any) -> torch.dtype | None:
@@ -65,7 +116,7 @@ def stored_dtype(files: ModelFiles) -> torch.dtype | None:
         return None
     floats = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
     with explained(files), safe_open(path, "pt") as stored:
-        types = (stored.get_slice(name).get_dtype() for name in stored.offset_keys())
+        types = (stored.get_slice(name).get_dtype() for name in stored.offset_keys() if "_scale" not in name)
         return next((floats[name] for name in types if name in floats), None)
 
 
@@ -99,29 +150,12 @@ def _check_complete(files: ModelFiles, config: Any, recipe: Recipe, report: Mapp
         raise ModelError(message)
 
 
-def _check_quantisation(files: ModelFiles, config: Any) -> None:
-    remedy = "serve the checkpoint that it was made from, or one in a format that transformers loads"
-    stated = getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", None
-    )
-    if stated:
-        method = stated.get("quant_method")
-        if method and method != "bitsandbytes" and method not in AUTO_QUANTIZATION_CONFIG_MAPPING:
-            raise files.refusal(f"the quant_method {method} of its quantization_config", remedy)
-        return
-    for name in _QUANTISATION_FILES:
-        if settings := files.read_json(name):
-            scheme = settings.get("quantization", {}).get("quant_algo")
-            if scheme or "quantization" not in settings:
-                raise files.refusal(f"the {scheme + ' ' if scheme else ''}quantisation in {name}", remedy)
-
-
 def _keep_labels(files: ModelFiles, model: Any, ids: Sequence[int]) -> None:
     """Cuts the language head down to these tokens, in float32: a score is a gap between large logits."""
     whole = model.get_output_embeddings()
     if type(whole) is not nn.Linear or not all(0 <= token < whole.out_features for token in ids):
         raise files.refusal(f"the logits of the tokens {list(ids)} for its LogitScore")
     head = nn.Linear(whole.in_features, len(ids), bias=whole.bias is not None)
-    head.load_state_dict({name: weight[list(ids)] for name, weight in whole.state_dict().items()})
+    head.load_state_dict({name: dense(getattr(whole, name)[list(ids)]) for name in head.state_dict()})
     head.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
     model.set_output_embeddings(head)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels.interface import Kernels
+from ..kernels.quantised import dense
 from ..kernels.transfers import upload
 from ..requests import Request
 from .linear import Linear
@@ -75,8 +76,8 @@ class LabelHead:
 
 def _narrow(whole: nn.Linear, tokens: Sequence[int], kernels: Kernels) -> Linear:
     part = nn.Linear(whole.in_features, len(tokens), bias=False, device="meta")
-    for name, weight in whole.named_parameters():
-        setattr(part, name, nn.Parameter(weight.data[list(tokens)], requires_grad=False))
+    for name, weight in [*whole.named_parameters(), *whole.named_buffers()]:
+        setattr(part, name, nn.Parameter(dense(weight.data[list(tokens)]), requires_grad=False))
     narrow = Linear(kernels, part)
     narrow.weight = part.weight  # some models read its type
     return narrow

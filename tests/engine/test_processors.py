@@ -15,6 +15,7 @@ from batchyard.engine.kernels import cpu, twins
 from batchyard.engine.kernels.cpu import compiler
 from batchyard.engine.kernels.interface import Attention, Gate
 from batchyard.engine.requests import Request
+from support.quantised import FORMS, weight_of
 
 products = import_module("batchyard.engine.kernels.cpu.linear")
 
@@ -86,6 +87,18 @@ def test_a_packed_product_equals_the_plain_one(processor, dtype):
         margins = {"atol": 2e-5, "rtol": 2e-5} if gated else {}
         torch.testing.assert_close(product(x[None])[0], exactly(x, *layer).to(dtype), **margins)
         assert_rows_are_their_own(product, x)
+
+
+@on(
+    ("AVX2", torch.float32),
+    ("no extensions", torch.float32),
+    ("AVX2", torch.bfloat16),
+    ("AMX", torch.bfloat16),
+)
+def test_a_quantised_product_has_the_bits_of_the_plain_one(processor, dtype):
+    for form in FORMS:
+        x, weight = torch.randn(3, 330).to(dtype), weight_of(form, (70, 330), dtype)
+        assert torch.equal(cpu.linear(weight, None)(x), cpu.linear(weight.multiplied_out(), None)(x))
 
 
 @on(*((name, torch.float32) for name in PROCESSORS), ("this one", torch.bfloat16))

@@ -5,6 +5,7 @@
 #include <numeric>
 #include <vector>
 
+#include "codes.h"
 #include "panels.h"
 
 constexpr long BLOCK_LANES = LANES * 10 * 1024;  // of input at a time, to stay in the second-level cache
@@ -21,6 +22,7 @@ enum After { NOTHING, GELU, SQUARED_RELU, GATE };  // for a gate, a panel's firs
 
 struct Layer {
   const weight* weights;  // [experts][panels] panels
+  const Codes* codes;     // in their place, if they are quantised
   const float* terms;     // [experts][panels][TERMS][COLUMNS]
   long depth, width;
   After after;
@@ -28,6 +30,18 @@ struct Layer {
 
   long steps() const { return (depth + STEP * PACK - 1) / (STEP * PACK); }
   long columns() const { return after == GATE ? LANES : COLUMNS; }  // of output, from one panel
+  long panels() const { return (width + columns() - 1) / columns(); }
+
+  const weight* panel(long index) const {
+#if !BYTES
+    if (codes) {
+      static thread_local Decoder decode;
+      const long first = index % panels() * columns(), second = after == GATE ? width : 0;
+      return decode(*codes, index / panels(), {first, first + (second ? second : LANES)}, {width, width + second}, depth, steps());
+    }
+#endif
+    return weights + index * steps() * STEP_WEIGHTS;
+  }
 };
 
 struct Rounding { float scale; int32_t zero; };  // a row of bytes stands for scale * (byte - zero)
@@ -107,9 +121,10 @@ struct Block {
 
   void times(const Layer& layer, long panel, long columns, element* out) const {
     const long steps = layer.steps();
-    const weight* weights = layer.weights + panel * steps * STEP_WEIGHTS;
+    const weight* weights = layer.panel(panel);
     Ahead ahead{(const char*)(weights + steps * STEP_WEIGHTS),
                 std::min<long>(64 * STEP_LINES, (STEP_WEIGHTS * sizeof(weight) + tiles - 1) / tiles)};
+    if (layer.codes) ahead = {(const char*)weights, 0};  // their decoder fetches ahead
     for (long tile = 0, row = 0, end; tile < tiles; tile++, row = end, ahead.at += ahead.stride * steps) {
       end = start(tile + 1);
       for (long each = row; each < end; each++)
@@ -132,7 +147,7 @@ template <class Rows> static void grouped(Rows row_at, const std::vector<long>& 
       pieces.push_back({long(expert), row, (end - row) / left});
       row += pieces.back().rows;
     }
-  const long columns = layer.columns(), panels = (layer.width + columns - 1) / columns, items = pieces.size() * panels;
+  const long columns = layer.columns(), panels = layer.panels(), items = pieces.size() * panels;
   struct alignas(64) Run { std::atomic<long> taken{0}; };
   std::vector<Run> runs(omp_get_max_threads());
   const long threads = runs.size();
@@ -154,15 +169,16 @@ template <class Rows> static void grouped(Rows row_at, const std::vector<long>& 
   }
 }
 
-EXPORT void linear(const element* x, const weight* weights, const float* terms, element* out, long rows, long depth,
-                   long width, long after, long tanh_gelu, double slope, double limit, double shift) {
+EXPORT void linear(const element* x, const weight* weights, const Codes* codes, const float* terms, element* out, long rows,
+                   long depth, long width, long after, long tanh_gelu, double slope, double limit, double shift) {
   Gate gate{bool(tanh_gelu), float(slope), float(limit), float(shift)};
-  grouped([=](long row) { return x + row * depth; }, {0, rows}, {weights, terms, depth, width, After(after), gate}, out);
+  grouped([=](long row) { return x + row * depth; }, {0, rows}, {weights, codes, terms, depth, width, After(after), gate}, out);
 }
 
 // `inner` and `each` are room for [tokens * per_token, inner_width] and [tokens * per_token, width].
-EXPORT void experts(const element* x, const int64_t* chosen, const float* shares, const weight* up, const float* up_terms,
-                    const weight* down, const float* down_terms, element* inner, element* each, element* out, long tokens,
+EXPORT void experts(const element* x, const int64_t* chosen, const float* shares, const weight* up, const Codes* up_codes,
+                    const float* up_terms, const weight* down, const Codes* down_codes, const float* down_terms,
+                    element* inner, element* each, element* out, long tokens,
                     long per_token, long expert_count, long width, long inner_width, long after, long tanh_gelu,
                     double slope, double limit, double shift) {
   long pairs = tokens * per_token;
@@ -172,8 +188,8 @@ EXPORT void experts(const element* x, const int64_t* chosen, const float* shares
   for (long pair = 0; pair < pairs; pair++) token_at[place[pair] += starts[chosen[pair]]] = pair / per_token;
 
   Gate gate{bool(tanh_gelu), float(slope), float(limit), float(shift)};
-  grouped([&](long row) { return x + token_at[row] * width; }, starts, {up, up_terms, width, inner_width, After(after), gate}, inner);
-  grouped([&](long row) { return inner + row * inner_width; }, starts, {down, down_terms, inner_width, width, NOTHING}, each);
+  grouped([&](long row) { return x + token_at[row] * width; }, starts, {up, up_codes, up_terms, width, inner_width, After(after), gate}, inner);
+  grouped([&](long row) { return inner + row * inner_width; }, starts, {down, down_codes, down_terms, inner_width, width, NOTHING}, each);
 #pragma omp parallel for
   for (long token = 0; token < tokens; token++)
     for (long i = 0; i < width; i += LANES) {

@@ -12,6 +12,8 @@ from torch.nn import functional
 from ...model_info import Quantization
 from .. import twins
 from ..interface import After, Experts, Gate, Mixture, Product
+from ..quantised import Quantised, Weight
+from .codes import Codes
 from .compiler import kernel
 from .layers import gate, gate_arguments
 
@@ -26,8 +28,8 @@ class Arithmetic(NamedTuple):
 _EXACT = Arithmetic()
 
 
-def linear(weight: Tensor, bias: Tensor | None, after: After = None, how: Arithmetic = _EXACT) -> Product:
-    if _leaves_to_onednn(weight.dtype, how):
+def linear(weight: Weight, bias: Tensor | None, after: After = None, how: Arithmetic = _EXACT) -> Product:
+    if isinstance(weight, Tensor) and _leaves_to_onednn(weight.dtype, how):
         return pack_onednn(weight, bias, after)
     halves = 2 if isinstance(after, Gate) else 1
     width, depth = len(weight) // halves, weight.shape[1]
@@ -44,8 +46,8 @@ def linear(weight: Tensor, bias: Tensor | None, after: After = None, how: Arithm
 
 
 def experts(weights: Experts, how: Arithmetic = _EXACT) -> Mixture:
-    if _leaves_to_onednn(weights.up.dtype, how):
-        return twins.experts(weights, pack_onednn, gate)
+    if all(isinstance(stack, Tensor) for stack in weights[:2]) and _leaves_to_onednn(weights.up.dtype, how):
+        return twins.experts(weights, functools.partial(linear, how=how), gate)
     count, width, inner = weights.down.shape
     up = _pack(weights.up, weights.up_bias, 2 if weights.gate else 1, how)
     down = _pack(weights.down, weights.down_bias, 1, how)
@@ -97,12 +99,18 @@ def _activation(after: After, otherwise: int) -> tuple[int, bool, float, float, 
     return _GATE if gated else otherwise, *gate_arguments(after if isinstance(after, Gate) else Gate("silu"))
 
 
-def _pack(weight: Tensor, bias: Tensor | None, halves: int, how: Arithmetic) -> tuple[Tensor, Tensor]:
-    """Panels of weights, and of each column's terms. With a gate, each panel has some of both halves."""
+def _pack(
+    weight: Weight, bias: Tensor | None, halves: int, how: Arithmetic
+) -> tuple[Tensor | None, Codes | None, Tensor]:
+    """Panels of weights or else their codes, and of each column's terms.
+
+    With a gate, each panel has some of both halves.
+    """
     _kernel("packing", weight.dtype, how)(shape := torch.zeros(4, dtype=torch.int64, device="cpu"))
     columns, pack, step, limit = shape.tolist()
-    terms = [weight.new_zeros(weight.shape[:-1]) if bias is None else bias]
+    terms = [torch.zeros(weight.shape[:-1], device="cpu") if bias is None else bias]
     if how.quantize:
+        assert isinstance(weight, Tensor), "a quantised checkpoint is not rounded again"
         scales = weight.abs().amax(-1).float().clamp_(min=1e-30) / limit
         weight = (weight / scales[..., None]).round_().to(torch.int8)
         terms += [scales, weight.sum(-1)]
@@ -114,4 +122,7 @@ def _pack(weight: Tensor, bias: Tensor | None, halves: int, how: Arithmetic) -> 
         rows = rows.unflatten(-1, (-1, pack)).unflatten(-3, (-1, each))
         return rows.movedim(-5, -4).movedim(-2, -4).contiguous()  # [..., panels, depth, halves, each, pack]
 
-    return arrange(weight, step, pack), arrange(torch.stack([term.float() for term in terms], -1), 1, 1)
+    by_column = arrange(torch.stack([term.float() for term in terms], -1), 1, 1)
+    if isinstance(weight, Quantised):
+        return None, Codes(weight), by_column
+    return arrange(weight, step, pack), None, by_column

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from .. import twins
 from ..interface import After, Attention, Choosing, Product, StepTokens
-from . import attention, attention_plans, experts, layers, linear, low_rank, recurrent, sampling, sums
+from ..quantised import Quantised, Weight
+from . import attention, attention_plans, experts, layers, linear, low_rank, recurrent, sampling, scaled, sums
 from .tuning import Timer, Tuner, time_on_device
 
 __all__ = ["TritonKernels", "time_on_device"]
@@ -31,10 +32,13 @@ class TritonKernels:
         self.convolve = functools.partial(recurrent.convolve, reproducible=reproducible)
         self.recur = functools.partial(recurrent.recur, reproducible=reproducible)
 
-    def linear(self, weight: Tensor, bias: Tensor | None, after: After = None) -> Product:
-        if self._reproducible:
-            return linear.linear(weight, bias, after, self._tuner)
-        return twins.followed(twins.linear(weight, bias), after, layers.gate)  # cuBLAS
+    def linear(self, weight: Weight, bias: Tensor | None, after: After = None) -> Product:
+        if not self._reproducible:
+            if not isinstance(weight, Quantised):
+                return twins.followed(twins.linear(weight, bias), after, layers.gate)  # cuBLAS
+            if scaled.fits(weight) and scaled.has_instructions(weight.device):
+                return twins.followed(scaled.linear(weight, bias), after, layers.gate)
+        return linear.linear(weight, bias, after, self._tuner)
 
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, batch: StepTokens, how: Attention

@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Experts, Gate, Mixture
+from .codes import arguments, form_of
 from .layers import gate_constants
 from .linear import Blocks, depth_step, multiplied
 from .sums import sum_along
@@ -27,10 +28,8 @@ def candidates(load: int, dtype: torch.dtype, reproducible: bool) -> list[Blocks
 
 
 def experts(weights: Experts, tuner: Tuner) -> Mixture:
-    up, down, up_bias, down_bias = (
-        None if tensor is None else tensor.contiguous()
-        for tensor in (weights.up, weights.down, weights.up_bias, weights.down_bias)
-    )
+    up, down = weights.up.contiguous(), weights.down.contiguous()
+    up_bias, down_bias = (bias if bias is None else bias.contiguous() for bias in weights[3:])
     count, width, inner = weights.down.shape
     bounds, dtype = torch.arange(count + 1, device=weights.up.device), weights.up.dtype
     after = "gate" if weights.gate else "squared relu"
@@ -42,12 +41,12 @@ def experts(weights: Experts, tuner: Tuner) -> Mixture:
         starts = torch.searchsorted(ranked, bounds)
         tiles = pairs // blocks.rows + min(count, pairs)  # each expert may end in a tile that is not full
         hidden, each = x.new_empty((pairs, inner)), x.new_empty((pairs, width))
-        for source, weight, bias, scales, out, per_row, then in (
+        for source, weight, bias, factors, out, per_row, then in (
             (x.contiguous(), up, up_bias, None, hidden, chosen.shape[1], after),
             (hidden, down, down_bias, shares.contiguous(), each, 1, "share"),
         ):
             experts_kernel.run(
-                source, weight, bias, scales, out, order, starts, per_row,
+                source, bias, factors, out, order, starts, per_row, **arguments(weight),
                 EXPERTS=count, PADDED_EXPERTS=triton.next_power_of_2(count),
                 DEPTH=source.shape[1], WIDTH=out.shape[1], THEN=then, **constants,
                 ROWS=blocks.rows, COLUMNS=blocks.columns, STEP=depth_step(dtype),
@@ -57,7 +56,7 @@ def experts(weights: Experts, tuner: Tuner) -> Mixture:
         return each.view(*chosen.shape, width)
 
     def routed(pairs: int) -> "functools.partial[Tensor]":
-        x = random_like(weights.up, triton.cdiv(pairs, 4), width)
+        x = random_like(bounds.to(dtype), triton.cdiv(pairs, 4), width)
         shares, chosen = random_like(x, len(x), count).topk(min(count, 4))
         return functools.partial(run, x, chosen, shares)
 
@@ -65,7 +64,8 @@ def experts(weights: Experts, tuner: Tuner) -> Mixture:
         checked = routed(triton.cdiv(CHECKED_OUTPUTS, min(width, inner)))
         return Trial(routed(load * count * 3 // 4), checked, lambda: checked(default))
 
-    work, best = ("experts", count, width, inner, dtype, weights.gate, up_bias is not None), []
+    work = ("experts", count, width, inner, *form_of(up), *form_of(down), weights.gate, up_bias is not None)
+    best = []
     for load in _LOADS:
         shapes = candidates(load, dtype, tuner.reproducible)
         best.append(tuner.choose((*work, load), shapes, functools.partial(trial, load, shapes[0])))
@@ -79,8 +79,10 @@ def experts(weights: Experts, tuner: Tuner) -> Mixture:
 
 @triton.jit(do_not_specialize=["pairs_per_row"])
 def experts_kernel(
-    source: tl.tensor, weights: tl.tensor, biases: tl.tensor, shares: tl.tensor, out: tl.tensor,
+    source: tl.tensor, biases: tl.tensor, shares: tl.tensor, out: tl.tensor,
     order: tl.tensor, starts: tl.tensor, pairs_per_row: tl.tensor,
+    weights: tl.tensor, scales: tl.tensor, zeros: tl.tensor, groups: tl.tensor,
+    NUMBER: tl.constexpr, GROUP: tl.constexpr, COUNT: tl.constexpr,
     EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr,
     DEPTH: tl.constexpr, WIDTH: tl.constexpr, THEN: tl.constexpr,
     TANH_GELU: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
@@ -106,8 +108,10 @@ def experts_kernel(
         pair = tl.load(order + ranks, real, 0)
         columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)
         weight_rows = expert * (2 * WIDTH if THEN == "gate" else WIDTH) + columns % WIDTH
+        own_groups = groups if groups is None else groups + expert * DEPTH
         total = multiplied(
             source, pair // pairs_per_row, weights, biases, weight_rows, WIDTH, DEPTH,
+            scales, zeros, own_groups, NUMBER, GROUP, COUNT,
             THEN, TANH_GELU, SLOPE, LIMIT, SHIFT, ROWS, COLUMNS, STEP, DEPTH % STEP > 0,
         )  # fmt: skip
         if THEN == "share":

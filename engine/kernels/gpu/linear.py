@@ -1,4 +1,4 @@
-"""A matrix product that sums each output in one order, however many rows there are. cuBLAS does not."""
+"""A matrix product that takes quantised weights, and sums in one order however many rows there are."""
 
 import bisect
 import functools
@@ -10,6 +10,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import After, Gate, Product
+from ..quantised import Weight
+from .codes import arguments, decoded, form_of
 from .layers import gate_constants, gated
 from .tuning import CHECKED_OUTPUTS, Trial, Tuner, random_like
 
@@ -42,18 +44,20 @@ def candidates(dtype: torch.dtype, gate: bool) -> list[Blocks]:
     return [Blocks(rows, columns // 2 if gate else columns, *rest) for rows, columns, *rest in shapes]
 
 
-def linear(weight: Tensor, bias: Tensor | None, after: After, tuner: Tuner) -> Product:
+def linear(weight: Weight, bias: Tensor | None, after: After, tuner: Tuner) -> Product:
     weight, bias = weight.contiguous(), None if bias is None else bias.contiguous()
     gate = after if isinstance(after, Gate) else None
     width, depth = len(weight) // (2 if gate else 1), weight.shape[1]
     step = depth_step(weight.dtype)
     constants: dict[str, Any] = gate_constants(gate or Gate("silu"))
     constants |= {"THEN": "gate" if gate else after or "", "STEP": step, "RAGGED": depth % step > 0}
+    constants |= arguments(weight)
+    like = torch.empty(0, dtype=weight.dtype, device=weight.device)
 
     def run(x: Tensor, blocks: Blocks, compile_only: bool = False) -> Tensor:
         out = x.new_empty((len(x), width))
         linear_kernel.run(
-            x, weight, bias, out, len(x), width, depth, **constants,
+            x, bias, out, len(x), width, depth, **constants,
             ROWS=blocks.rows, COLUMNS=blocks.columns, num_warps=blocks.warps, num_stages=blocks.stages,
             grid=(triton.cdiv(len(x), blocks.rows) * triton.cdiv(width, blocks.columns),),
             warmup=compile_only, enable_fp_fusion=False,
@@ -61,12 +65,12 @@ def linear(weight: Tensor, bias: Tensor | None, after: After, tuner: Tuner) -> P
         return out
 
     def trial(rows: int) -> Trial:
-        timed = random_like(weight, min(rows, _MOST_TIMED_OUTPUTS // width), depth)
-        checked = functools.partial(run, random_like(weight, max(CHECKED_OUTPUTS // width, 160), depth))
+        timed = random_like(like, min(rows, _MOST_TIMED_OUTPUTS // width), depth)
+        checked = functools.partial(run, random_like(like, max(CHECKED_OUTPUTS // width, 160), depth))
         return Trial(functools.partial(run, timed), checked, lambda: checked(shapes[0]))
 
     shapes = candidates(weight.dtype, gate is not None)[: None if width >= _LEAST_TUNED_WIDTH else 1]
-    work = ("linear", width, depth, weight.dtype, bias is not None, after)
+    work = ("linear", width, depth, *form_of(weight), bias is not None, after)
     chosen = [tuner.choose((*work, rows), shapes, functools.partial(trial, rows)) for rows in _ROWS]
 
     def product(x: Tensor) -> Tensor:
@@ -78,8 +82,9 @@ def linear(weight: Tensor, bias: Tensor | None, after: After, tuner: Tuner) -> P
 
 @triton.jit(do_not_specialize=["rows"])
 def linear_kernel(
-    source: tl.tensor, weights: tl.tensor, biases: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, width: tl.tensor, depth: tl.tensor, THEN: tl.constexpr,
+    source: tl.tensor, biases: tl.tensor, out: tl.tensor, rows: tl.tensor, width: tl.tensor, depth: tl.tensor,
+    weights: tl.tensor, scales: tl.tensor, zeros: tl.tensor, groups: tl.tensor,
+    NUMBER: tl.constexpr, GROUP: tl.constexpr, COUNT: tl.constexpr, THEN: tl.constexpr,
     TANH_GELU: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, RAGGED: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -91,6 +96,7 @@ def linear_kernel(
     column = within // height * COLUMNS + tl.arange(0, COLUMNS)
     total = multiplied(
         source, row % rows, weights, biases, (column % width).to(tl.int64), width, depth,
+        scales, zeros, groups, NUMBER, GROUP, COUNT,
         THEN, TANH_GELU, SLOPE, LIMIT, SHIFT, ROWS, COLUMNS, STEP, RAGGED,
     )  # fmt: skip
     present = (row < rows)[:, None] & (column < width)[None, :]
@@ -100,7 +106,8 @@ def linear_kernel(
 @triton.jit
 def multiplied(
     source: tl.tensor, source_rows: tl.tensor, weights: tl.tensor, biases: tl.tensor, weight_rows: tl.tensor,
-    width: tl.tensor, depth: tl.tensor, THEN: tl.constexpr,
+    width: tl.tensor, depth: tl.tensor, scales: tl.tensor, zeros: tl.tensor, groups: tl.tensor,
+    NUMBER: tl.constexpr, GROUP: tl.constexpr, COUNT: tl.constexpr, THEN: tl.constexpr,
     TANH_GELU: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr, SHIFT: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, STEP: tl.constexpr, RAGGED: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -113,9 +120,22 @@ def multiplied(
     for done in range(0, depth, STEP):
         inside = done + depths < depth if RAGGED else tl.full([STEP], 1, tl.int1)
         x = tl.load(x_at + done, inside[None, :], 0.0)
-        total = tl.dot(x, tl.load(weight_at + done, inside[:, None], 0.0), total, input_precision="ieee")
+        if NUMBER == "":
+            weight = tl.load(weight_at + done, inside[:, None], 0.0)
+        else:
+            weight = decoded(
+                weights, scales, zeros, groups, weight_rows, done, depth,
+                NUMBER, GROUP, COUNT, COLUMNS, STEP, RAGGED,
+            ).to(x.dtype).T  # fmt: skip
+        total = tl.dot(x, weight, total, input_precision="ieee")
         if THEN == "gate":
-            weight = tl.load(weight_at + width * depth + done, inside[:, None], 0.0)
+            if NUMBER == "":
+                weight = tl.load(weight_at + width * depth + done, inside[:, None], 0.0)
+            else:
+                weight = decoded(
+                    weights, scales, zeros, groups, weight_rows + width, done, depth,
+                    NUMBER, GROUP, COUNT, COLUMNS, STEP, RAGGED,
+                ).to(x.dtype).T  # fmt: skip
             up = tl.dot(x, weight, up, input_precision="ieee")
     if biases is not None:
         total += tl.load(biases + weight_rows).to(tl.float32)[None, :]

@@ -31,6 +31,21 @@ static __attribute__((noinline)) __m512i _mm512_dpbusd_epi32(__m512i sums, __m51
   return sums;
 }
 
+static inline __m512bh _mm512_cvtne2ps_pbh(__m512 high, __m512 low) {
+  __m512bh out;
+  for (int i = 0; i < 32; i++) {
+    uint32_t bits = i < 16 ? ((__m512i)low)[i] : ((__m512i)high)[i - 16];
+    out[i] = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  }
+  return out;
+}
+
+static inline __m512i _mm512_permutexvar_epi16(__m512i places, __m512i from) {
+  __m512bh out;
+  for (int i = 0; i < 32; i++) out[i] = ((__m512bh)from)[((__m512bh)places)[i] % 32];
+  return (__m512i)out;
+}
+
 // AMX. The processor faults on a tile that this thread has not configured, and only whole tiles are used.
 union Register {
   uint8_t bytes[16][64];
