@@ -5,9 +5,9 @@ from dataclasses import asdict
 from fastapi import APIRouter
 
 from ..protocol.errors import RequestError
-from ..protocol.fleet import Backlog, Health, ModelObject, WorkerList, WorkerObject
+from ..protocol.fleet import Backlog, Health, ModelObject, OnDemandWorker, WorkerList, WorkerObject
 from ..protocol.resources import WholeList
-from ..store import models, reports
+from ..store import models, reports, standbys
 from .dependencies import Db
 
 router = APIRouter(tags=["service"])
@@ -30,7 +30,11 @@ def list_workers(database: Db) -> WorkerList:
         Backlog(model=model.name, rows=rows.get(model.name, 0), live_workers=model.live_workers)
         for model in models.list_all(database)
     ]
-    return WorkerList(data=[*map(_describe_worker, reports.list_workers(database))], backlog=backlog)
+    return WorkerList(
+        data=[*map(_describe_worker, reports.list_workers(database))],
+        backlog=backlog,
+        on_demand=[OnDemandWorker(**asdict(standby)) for standby in standbys.list_live(database)],
+    )
 
 
 @router.get("/health")
@@ -41,8 +45,8 @@ async def get_health() -> Health:
 
 @router.get("/ready")
 def get_readiness(database: Db, model: str | None = None) -> Health:
-    """200 when the database answers and `model`, if given, has a live worker. Otherwise 503."""
-    live = {served.name for served in models.list_all(database) if served.live_workers}
+    """200 when the database answers and `model`, if given, has a worker or will get one. Otherwise 503."""
+    live = {served.name for served in models.list_all(database) if served.ready}
     if model is not None and model not in live:
         raise RequestError(f"no worker is live for {model!r}", status_code=503, code="no_live_worker")
     return Health()
@@ -62,4 +66,9 @@ def _describe(model: models.Model) -> ModelObject:
         revision=model.info.revision,
         dtype=model.info.dtype,
         live_workers=model.live_workers,
+        ready=model.ready,
+        on_demand=model.source is not None,
+        base=model.base,
+        loading_workers=model.loading_workers,
+        load_error=model.load_error,
     )

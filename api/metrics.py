@@ -1,6 +1,6 @@
 """/metrics. Every figure is read from the database, so any API process reports the whole service."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fastapi import APIRouter
@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from ..protocol.states import DeliveryState, Status
-from ..store import models, reports
+from ..store import models, reports, standbys
 from ..store.database import Database
 from .dependencies import Db
 
@@ -37,7 +37,8 @@ class _Service(Collector):
 
     def collect(self) -> Iterator[Metric]:
         database = self.database
-        live = {model.name: model.live_workers for model in models.list_all(database)}
+        known = models.list_all(database)
+        live = {model.name: model.live_workers for model in known}
         backlog = dict.fromkeys(live, 0) | reports.backlog_rows(database)
         jobs = dict.fromkeys(map(str, Status), 0) | reports.jobs_by_status(database)
         deliveries = dict.fromkeys(map(str, DeliveryState), 0) | reports.deliveries_by_state(database)
@@ -50,6 +51,17 @@ class _Service(Collector):
             "batchyard_webhook_failures", "Failed attempts in the delivery log.", failures
         )
         yield from self._worker_metrics()
+        yield from self._on_demand_metrics([model for model in known if model.source])
+
+    def _on_demand_metrics(self, listed: Sequence[models.Model]) -> Iterator[Metric]:
+        failing = {model.name: int(model.load_error is not None) for model in listed}
+        yield _gauge("load_failed", "1 if the last load of a listed model failed.", "model", failing)
+        live = standbys.list_live(self.database)
+        yield GaugeMetricFamily("batchyard_on_demand_workers", "Live workers that load any model.", len(live))
+        loads = CounterMetricFamily("batchyard_model_loads", "Models that it has loaded.", labels=["worker"])
+        for standby in live:
+            loads.add_metric([standby.id], standby.loads)
+        yield loads
 
     def _worker_metrics(self) -> Iterator[Metric]:
         labels = ["model", "worker"]

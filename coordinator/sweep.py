@@ -43,7 +43,7 @@ class Coordinator:
         self._sweeps = 0
         self._consumers = {
             name: consume(
-                context.settings, task_queue(name), partial(self._run, name), task.slots, task.poll_seconds
+                context.settings, [task_queue(name)], partial(self._run, name), task.slots, task.poll_seconds
             )
             for name, task in TASKS.items()
         }

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from celery import Celery
@@ -73,13 +73,18 @@ class Tickets:
 
 
 class Consumer:
-    """A Celery worker for one queue, in a background thread that lasts as long as the process."""
+    """A Celery worker for queues of one task, in a background thread that lasts as long as the process."""
 
     def __init__(
-        self, settings: Settings, queue: str, task: Callable[[], None], slots: int, poll_seconds: float
+        self,
+        settings: Settings,
+        queues: Sequence[str],
+        task: Callable[[], None],
+        slots: int,
+        poll_seconds: float,
     ) -> None:
         self._settings = settings
-        self._queue = queue
+        self._queues = queues
         self._task = task
         self._slots = slots
         self._poll_seconds = poll_seconds
@@ -96,12 +101,12 @@ class Consumer:
             if not self._settings.broker_url:
                 app.conf.broker_transport_options = {"polling_interval": self._poll_seconds}
             app.set_current()
-            app.task(name=_task_name(self._queue), shared=False)(self._on_ticket)
+            app.task(name=_task_name(self._queues[0]), shared=False)(self._on_ticket)
             with _building:
                 set_event_loop(None)  # or it would share the event loop of a consumer in another thread
                 worker = app.WorkController(
                     hostname=f"batchyard@{uuid.uuid4().hex}",
-                    queues=[self._queue],
+                    queues=list(self._queues),
                     pool_cls=Pool,
                     concurrency=self._slots,
                     without_gossip=True,
@@ -117,10 +122,14 @@ class Consumer:
 
 
 def consume(
-    settings: Settings, queue: str, task: Callable[[], None], slots: int = 1, poll_seconds: float = 0.05
+    settings: Settings,
+    queues: Sequence[str],
+    task: Callable[[], None],
+    slots: int = 1,
+    poll_seconds: float = 0.05,
 ) -> Consumer:
     """Run `task` for each ticket, `slots` at a time. A busy process leaves the tickets to others."""
-    consumer = Consumer(settings, queue, task, slots, poll_seconds)
+    consumer = Consumer(settings, queues, task, slots, poll_seconds)
     threading.Thread(target=consumer.work, name="celery", daemon=True).start()
     return consumer
 

@@ -16,6 +16,11 @@ class ModelObject(Resource):
     revision: str
     dtype: str
     live_workers: int
+    ready: bool = Field(description="It has a live worker, or one is live that will load it.")
+    on_demand: bool = Field(description="It is listed, for workers to load when it has work.")
+    base: str | None = Field(description="The model that it is listed with, as an adapter.")
+    loading_workers: int
+    load_error: str | None = Field(description="Why its last load on demand failed.")
 
 
 class WorkerObject(Resource):
@@ -36,8 +41,18 @@ class Backlog(ApiObject):
     live_workers: int
 
 
+class OnDemandWorker(Resource):
+    """A live worker that loads any listed model. While it has one, it is in `data` too, by another id."""
+
+    host: str
+    pid: int
+    loading: str | None = Field(description="The model that it is loading, or is about to.")
+    loads: int = Field(description="How often it has loaded a model.")
+
+
 class WorkerList(WholeList[WorkerObject]):
     backlog: list[Backlog]
+    on_demand: list[OnDemandWorker]
 
 
 class Health(ApiObject):

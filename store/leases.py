@@ -4,7 +4,7 @@ import secrets
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import chain, groupby, zip_longest
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, and_, bindparam, case, exists, func, insert, select, update
@@ -22,6 +22,9 @@ from .tables import models, shards
 from .workers import Worker
 
 _MAX_CLAIM_SHARDS = 64  # of each owner
+
+_Queue = tuple[Worker, str]  # and an owner
+_Queues = Mapping[_Queue, list[Shard]]
 
 _OF_MODEL = shards.c.model == bindparam("model")
 _CURRENT = exists().where(
@@ -60,36 +63,41 @@ class Lease:
     spec: JobSpec  # the job's, for this source
     rows: deque[Leased]  # its holder takes them out as it begins them
 
+    @property
+    def model(self) -> str:
+        return self.job.queue_of(self.shard.stage)
 
-def claim(database: Database, worker: Worker, room: Room, lease_seconds: float) -> list[Lease]:
-    """Lease the best shards until the worker is full."""
-    which = {
-        "model": worker.model,
-        "fingerprint": worker.fingerprint,
-        "length": worker.max_length,
-        "attempts": room.most_attempts,
-    }
 
-    def queues(
-        connection: Connection, counts: Mapping[str, int], query: Any = _NEXT
-    ) -> dict[str, list[Shard]]:
-        found = (
-            (owner, connection.execute(query, which | {"owner": owner, "most": most}))
-            for owner, most in counts.items()
-        )
-        return {owner: [*map(Shard._make, records.all())] for owner, records in found}
+def claim(database: Database, workers: Sequence[Worker], room: Room, lease_seconds: float) -> list[Lease]:
+    """Lease the best shards until the room is full. The `workers` share it, and take turns in this order."""
 
+    def read(connection: Connection, counts: Mapping[_Queue, int], query: Any = _NEXT) -> _Queues:
+        found = {}
+        for (worker, owner), most in counts.items():
+            which = {"model": worker.model, "fingerprint": worker.fingerprint, "length": worker.max_length}
+            records = connection.execute(query, which | {"owner": owner, "most": most, "attempts": attempts})
+            found[worker, owner] = [*map(Shard._make, records.all())]
+        return found
+
+    attempts = room.most_attempts
     with database.read() as connection:  # most looks find nothing, and need no write lock
-        owners = connection.scalars(_OWNERS, {"model": worker.model}).all()
-        if not shares.choose(room, queues(connection, dict.fromkeys(owners, 1))):
+        queues = [
+            (worker, owner)
+            for worker in _with_shards(connection, workers)
+            for owner in connection.scalars(_OWNERS, {"model": worker.model}).all()
+        ]
+        if not _choose(room, read(connection, dict.fromkeys(queues, 1))):
             return []
-        seen = queues(connection, dict.fromkeys(owners, _MAX_CLAIM_SHARDS))
+        seen = read(connection, dict.fromkeys(queues, _MAX_CLAIM_SHARDS))
     # Lock each queue as far as it is wanted. What another worker takes meanwhile gives way to what follows.
-    wanted = {shard.owner: seen[shard.owner].index(shard) + 1 for shard in shares.choose(room, seen)}
+    best = set(_choose(room, seen))
+    wanted = {
+        queue: place for queue, found in seen.items() for place, shard in enumerate(found, 1) if shard in best
+    }
     token = secrets.token_hex(8)
     lease = update(shards).values(lease_token=token, lease_expires_at=NOW + lease_seconds, attempts=_COUNTED)
     with database.write() as connection:
-        chosen = shares.choose(room, queues(connection, wanted, _NEXT_LOCKED))
+        chosen = _choose(room, read(connection, wanted, _NEXT_LOCKED))
         taken = lease.where(shards.c.id.in_([shard.id for shard in chosen]))
         found = connection.execute(taken.returning(shards.c.id, shards.c.positions))
         positions = {shard.id: shard.positions for shard in found}
@@ -98,6 +106,28 @@ def claim(database: Database, worker: Worker, room: Room, lease_seconds: float) 
             chosen[place], positions[shard.id] = _split(database, shard, token), positions[shard.id][:1]
     with database.read() as connection:
         return _load(connection, chosen, positions, token)
+
+
+def _with_shards(connection: Connection, workers: Sequence[Worker]) -> Sequence[Worker]:
+    """One query for many adapters, most of which have no work."""
+    if len(workers) == 1:
+        return workers
+    names = set(
+        connection.scalars(select(models.c.name).where(exists().where(shards.c.model == models.c.name)))
+    )
+    return [worker for worker in workers if worker.model in names]
+
+
+def _choose(room: Room, queues: _Queues) -> list[Shard]:
+    """An owner's queues of several models make one, in which equally urgent shards alternate."""
+    by_owner: dict[str, list[list[Shard]]] = {}
+    for (_, owner), found in queues.items():
+        by_owner.setdefault(owner, []).append(found)
+    merged = {
+        owner: sorted(filter(None, chain(*zip_longest(*own))), key=lambda shard: (shard.tier, shard.rank))
+        for owner, own in by_owner.items()
+    }
+    return shares.choose(room, merged)
 
 
 def _split(database: Database, shard: Shard, token: str) -> Shard:
@@ -187,7 +217,8 @@ def release_all(database: Database) -> None:
         for table in (shards, tables.sources):
             leased = update(table).where(table.c.lease_token.is_not(None))
             connection.execute(leased.values(lease_token=None, lease_expires_at=0))
-        connection.execute(tables.workers.delete())
+        for table in (tables.workers, tables.standbys):
+            connection.execute(table.delete())
 
 
 def _set(connection: Connection, which: ColumnElement[bool], **values: object) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
 from sqlalchemy import Connection, delete, func, select, update
@@ -19,10 +20,13 @@ LONGEST = select(func.max(workers.c.max_length)).where(*_SERVING).label("longest
 
 @dataclass(frozen=True, slots=True)
 class Worker:
+    """A process is one for each name that it serves: its model's, and each adapter's."""
+
     id: str
     model: str
     fingerprint: str
     max_length: int  # the longest sequence that it can hold
+    on_demand: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +52,11 @@ def record(connection: Connection, worker: Worker, stats: WorkerStats, live_seco
     values["max_length"] = worker.max_length
     if not connection.execute(update(workers).where(workers.c.id == worker.id).values(values)).rowcount:
         place = {"id": worker.id, "model": worker.model, "host": socket.gethostname(), "pid": os.getpid()}
-        connection.execute(insert_new(connection, workers).values(place | values))
+        connection.execute(
+            insert_new(connection, workers).values(**place, **values, on_demand=worker.on_demand)
+        )
 
 
-def leave(database: Database, worker: Worker) -> None:
+def leave(database: Database, leaving: Sequence[Worker]) -> None:
     with database.write() as connection:
-        connection.execute(delete(workers).where(workers.c.id == worker.id))
+        connection.execute(delete(workers).where(workers.c.id.in_([worker.id for worker in leaving])))

@@ -7,7 +7,7 @@ import logging
 import threading
 import time
 from bisect import bisect_right
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import accumulate
 
 from ..processes import logs
@@ -35,13 +35,20 @@ OUTAGE_PAUSE_SECONDS = 0.5
 
 class Drain:
     def __init__(
-        self, settings: Settings, database: Database, tickets: Tickets, worker: Worker, held: HeldRows
+        self,
+        settings: Settings,
+        database: Database,
+        tickets: Tickets,
+        workers: Sequence[Worker],
+        held: HeldRows,
     ) -> None:
         self.lease_losses = 0
+        self.idle_since: float | None = None  # None until it has found nothing to do
+        self.leaving = False  # once set, it finishes what it holds and claims no more
         self._settings = settings
         self._database = database
         self._tickets = tickets
-        self._worker = worker
+        self._workers = {worker.model: worker for worker in workers}  # the one served longest ago first
         self._held = held
         self._leases: dict[Lease, int] = {}  # with how many of its rows are not yet committed
         self._alone: Lease | None = None  # waits for all the others to end
@@ -62,6 +69,7 @@ class Drain:
                 if self._crashed or (self._outcomes and self._commit_is_due()):
                     self._commit()
                 elif not self._leases and self._held.engine.started:
+                    self.idle_since = self.idle_since or time.monotonic()
                     return
                 else:
                     self._held.news.wait(LOOK_SECONDS)
@@ -93,7 +101,7 @@ class Drain:
         self._crashed |= crashed
 
     def _claim(self) -> None:
-        if self._alone or not self._held.engine.started:
+        if self._alone or self.leaving or not self._held.engine.started:
             return self._start_alone()
         if sum(outcome.size for outcome in self._outcomes) > COMMIT_BYTES:
             return None
@@ -106,18 +114,19 @@ class Drain:
         hungry = not self._leases or (self._more_queued and has_room)
         if not hungry and time.monotonic() - self._claimed_at < LOOK_SECONDS:
             return None
-        claimed = leases.claim(self._database, self._worker, room, self._settings.lease_seconds)
+        claimed = leases.claim(self._database, [*self._workers.values()], room, self._settings.lease_seconds)
         self._claimed_at = time.monotonic()
         self._more_queued = bool(claimed) or not has_room
         again = {lease.shard.id for lease in claimed}  # our own, if it expired unnoticed
         self._forget({lease for lease in self._leases if lease.shard.id in again})
         for lease in claimed:
             self._served_at[lease.shard.owner] = time.monotonic()
+            self._workers[lease.model] = self._workers.pop(lease.model)
             self._accept(lease)
         return self._start_alone()
 
     def _accept(self, lease: Lease) -> None:
-        self._leases[lease] = len(lease.rows)
+        self._leases[lease], self.idle_since = len(lease.rows), None
         if lease.shard.attempts >= EXHAUSTED:
             [(row, _)] = lease.rows
             log.error("a row brings its worker down", extra={"job": lease.job.id, "row": row.index})
@@ -169,8 +178,9 @@ class Drain:
         if self._crashed:
             leases.release(self._database, self._crashed)
             self._forget(self._crashed)
+            for model in {lease.model for lease in self._crashed}:
+                self._tickets.offer(model_queue(model))
             self._crashed = {}
-            self._tickets.offer(model_queue(self._worker.model))
 
     def _commit_first(self, count: int) -> None:
         committed = self._outcomes[:count]

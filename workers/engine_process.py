@@ -7,13 +7,14 @@ import pickle
 import signal
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn, Protocol
 
 from ..engine.model_info import EngineOptions, ModelError, ModelInfo
+from ..engine.parallel.followers import exit_when_a_rank_is_lost
 from ..engine.requests import Request, Result, Stats
 from ..processes import logs
 from ..settings import Settings
@@ -28,7 +29,9 @@ class Engine(Protocol):
     def info(self) -> ModelInfo: ...
     @property
     def pending(self) -> int: ...
-    def tokenizer_files(self) -> dict[str, bytes]: ...
+    @property
+    def adapters(self) -> Mapping[str, ModelInfo]: ...
+    def tokenizer_files(self, adapter: str | None = None) -> dict[str, bytes]: ...
     def add(self, key: int, request: Request, urgent: bool = False) -> None: ...
     def abort(self, key: int) -> None: ...
     def step(self) -> list[tuple[int, Result]]: ...
@@ -60,6 +63,20 @@ class EngineLost(Exception):
 class Started:
     info: ModelInfo
     tokenizer_files: dict[str, bytes]
+    adapters: Mapping[str, "Started"] = field(default_factory=dict)
+
+    def of(self, name: str) -> "Started":
+        """What is served under the name: an adapter, or else the model itself."""
+        return self.adapters.get(name, self)
+
+    def check_successor(self, other: "Started") -> None:
+        """Raises unless an engine that was started again can go on with this one's rows."""
+        if other.info.fingerprint != self.info.fingerprint:
+            raise ModelError("the model's files changed while it was being served; start the worker again")
+        if other.info.max_length < self.info.max_length:
+            raise ModelError("the engine came back with less memory than it had; start the worker again")
+        for name, adapter in self.adapters.items():
+            adapter.check_successor(other.adapters[name])
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +178,7 @@ def _main(connection: Connection, settings: Settings, options: EngineOptions, lo
         signal.signal(number, signal.SIG_IGN)
     threading.Thread(target=_die_with_worker, daemon=True).start()
     logs.configure(settings)
+    exit_when_a_rank_is_lost()
     pipe = _Pipe(connection)
     try:
         engine = load(options)
@@ -170,8 +188,16 @@ def _main(connection: Connection, settings: Settings, options: EngineOptions, lo
         return
     gc.collect()
     gc.freeze()  # or each full collection would stall the device while it walks torch and transformers
-    pipe.send(_Report(engine.stats(), started=Started(engine.info, engine.tokenizer_files())))
+    pipe.send(_Report(engine.stats(), started=_started(engine, options)))
     _serve(engine, pipe, settings.max_result_bytes)
+
+
+def _started(engine: Engine, options: EngineOptions) -> Started:
+    files, adapters = engine.tokenizer_files(), {}
+    for name, _ in options.lora:
+        own = engine.tokenizer_files(name)
+        adapters[name] = Started(engine.adapters[name], files if own == files else own)  # pickled once
+    return Started(engine.info, files, adapters)
 
 
 def _serve(engine: Engine, pipe: _Pipe, max_result_bytes: int) -> NoReturn:

@@ -1,16 +1,16 @@
-"""A worker joins the fleet: it loads its model, and registers it unless the name stands for another."""
+"""A worker joins the fleet: it loads its model, and registers it unless a name stands for another."""
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ..engine.model_info import EngineOptions, ModelError
 from ..protocol.ids import new_id
 from ..settings import Settings
-from ..store import models
+from ..store import models, workers
 from ..store.database import Database
 from ..store.errors import Conflict
 from ..store.workers import Worker
@@ -24,8 +24,9 @@ POLL_SECONDS = 0.2
 
 @dataclass(frozen=True, slots=True)
 class Joined:
-    worker: Worker
+    workers: Sequence[Worker]  # the model's, then each adapter's
     translator: Translator
+    adapters: Mapping[str, Translator]
     engine: EngineProcess  # the caller closes it
     start_engine: Callable[[], EngineProcess]
 
@@ -37,9 +38,10 @@ def join(
     options: EngineOptions,
     load: Loader,
     stopping: threading.Event,
+    on_demand: bool = False,
 ) -> Joined | None:
     """None if it was told to stop first. Raises ModelError if the model cannot be served as `name`."""
-    resumed = models.resuming(database, name, options)
+    resumed = resuming(database, name, options)
     while True:
         start_engine = partial(EngineProcess, settings, resumed, load)
         with ExitStack() as unless_joined:
@@ -50,23 +52,53 @@ def join(
                 raise ModelError(f"{error}{_kept_note(name, options, resumed)}") from None
             if loaded is None:
                 return None
-            info, trusted = loaded.info, options.trust_remote_code
-            translator = Translator(
-                name, info, loaded.tokenizer_files, max_n=settings.max_n, trust_remote_code=trusted
-            )
-            worker = Worker(new_id("worker_"), name, info.fingerprint, info.max_length)
-            try:
-                if not _register(settings, database, worker, loaded, stopping):
+            translators = _translators(settings, name, loaded, options.trust_remote_code)
+            own = [
+                Worker(new_id("worker_"), each, info.fingerprint, info.max_length, on_demand)
+                for each in translators
+                for info in [loaded.of(each).info]
+            ]
+            unless_joined.callback(workers.leave, database, own)
+            try:  # the model comes last, so that whoever sees it may count on its adapters
+                if not all(_register(settings, database, each, loaded, stopping) for each in own[::-1]):
                     return None
             except Conflict as conflict:  # a job may have been submitted while the model loaded
-                tried, resumed = resumed, models.resuming(database, name, resumed, info)
+                tried, resumed = resumed, resuming(database, name, resumed, loaded)
                 if resumed == tried:
                     raise ModelError(conflict.message) from None
                 continue
-            facts = {"backend": info.backend, "dtype": info.dtype, "max_length": info.max_length}
-            log.info("worker started", extra={"worker": worker.id, "model": name, **facts})
+            info, adapters = loaded.info, {"adapters": [*loaded.adapters]} if loaded.adapters else {}
+            facts = {"backend": info.backend, "dtype": info.dtype, "max_length": info.max_length, **adapters}
+            log.info("worker started", extra={"worker": own[0].id, "model": name, **facts})
             unless_joined.pop_all()
-            return Joined(worker, translator, engine, start_engine)
+            return Joined(own, translators.pop(name), translators, engine, start_engine)
+
+
+def resuming(
+    database: Database, name: str, options: EngineOptions, loaded: Started | None = None
+) -> EngineOptions:
+    """With what the unfinished jobs of the model, or of one of its adapters, began with."""
+    resumed = models.resuming(database, name, options, loaded.info if loaded else None)
+    for adapter, _ in options.lora:
+        kept = models.resuming(database, adapter, resumed, loaded.of(adapter).info if loaded else None)
+        resumed = replace(kept, former_revision=resumed.former_revision)
+    return resumed
+
+
+def _translators(settings: Settings, name: str, loaded: Started, trusted: bool) -> dict[str, Translator]:
+    def translator(served_as: str) -> Translator:
+        info, files = loaded.of(served_as).info, loaded.of(served_as).tokenizer_files
+        for other, made in translators.items():
+            if loaded.of(other).tokenizer_files == files:
+                return made.for_model(served_as, info)
+        return Translator(
+            served_as, info, files, max_n=settings.max_n, trust_remote_code=trusted, settings=settings
+        )
+
+    translators: dict[str, Translator] = {}
+    for each in (name, *loaded.adapters):
+        translators[each] = translator(each)
+    return translators
 
 
 def _wait_for_load(
@@ -86,11 +118,11 @@ def _register(
     settings: Settings, database: Database, worker: Worker, loaded: Started, stopping: threading.Event
 ) -> bool:
     """A killed worker counts as live for a while, so one in the way must be heard from again to stand."""
-    first_seen_at = None
+    first_seen_at, served = None, loaded.of(worker.model)
     while not stopping.is_set():
         try:
             first_beat = (worker, settings.lease_seconds)
-            models.register(database, worker.model, loaded.info, loaded.tokenizer_files, first_beat)
+            models.register(database, worker.model, served.info, served.tokenizer_files, first_beat)
             return True
         except models.Taken as taken:
             if first_seen_at is None:

@@ -14,8 +14,6 @@ def choose_model(
     if name is not None:
         return models.require(database, name)
     fitting = filter(fits, models.list_all(database))
-    if model := min(
-        fitting, key=lambda model: (not model.live_workers, model.kind != "generation"), default=None
-    ):
+    if model := min(fitting, key=lambda model: (not model.ready, model.kind != "generation"), default=None):
         return model
     raise RequestError(f"no {wanted} is served here", status_code=404, code="model_not_found", param="model")

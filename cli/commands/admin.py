@@ -6,14 +6,16 @@ from typing import Any
 import click
 
 from ...client.environment import read_settings
-from ..flags import AS_JSON, DATABASE, flags
+from ...client.options import ModelFlags, engine_options
+from ..flags import AS_JSON, DATABASE, MODEL, flags, take
 from ..help import Group
-from ..terminal import local_time, print_json, print_table, say
+from ..models import named_models
+from ..terminal import local_time, print_json, print_table, say, warn
 
 
 @click.group("models", cls=Group, section="Deployed parts")
 def models_app() -> None:
-    """List and remove the models that workers have registered."""
+    """Add, list and remove the models that jobs may name."""
 
 
 @click.group("keys", cls=Group, section="Deployed parts")
@@ -21,10 +23,30 @@ def keys_app() -> None:
     """Create, list and revoke API keys."""
 
 
+@models_app.command("add")
+@click.argument("models", metavar="NAME=MODEL...", nargs=-1, required=True)
+@flags(MODEL, DATABASE)
+def add_models(models: tuple[str, ...], **given: Any) -> None:
+    """List a model, with no weights loaded. Its jobs wait for a `worker --any` or `serve --on-demand`.
+
+    MODEL is a hub name, or a folder that those workers can read. Adding a NAME again replaces its flags and
+    its adapters.
+
+    \b
+    batchyard models add chat=Qwen/Qwen3-8B --max-model-len 8192 --lora sql=./sql-adapter
+    """
+    from ...client.embedded import parts
+
+    named = named_models(models, engine_options(take(given, ModelFlags.model_fields)))
+    parts.list_models(read_settings(**given), named, for_this_host=False)
+    for name, options in named.items():
+        say(f"Listed {', '.join([name, *dict(options.lora)])}.")
+
+
 @models_app.command("list")
 @flags(DATABASE, AS_JSON)
 def list_models(as_json: bool, **given: Any) -> None:
-    """List the registered models."""
+    """Show the models that are listed, or that workers have registered."""
     from ...client.embedded.parts import open_database
     from ...store import models
 
@@ -32,8 +54,8 @@ def list_models(as_json: bool, **given: Any) -> None:
         found = models.list_all(database)
     if as_json:
         return print_json([asdict(model) for model in found])
-    return print_table(
-        ["name", "kind", "revision", "dtype", "back end", "length", "workers"],
+    print_table(
+        ["name", "kind", "revision", "dtype", "back end", "length", "workers", "on demand"],
         [
             (
                 m.name,
@@ -43,23 +65,31 @@ def list_models(as_json: bool, **given: Any) -> None:
                 m.info.backend,
                 m.info.max_length,
                 m.live_workers,
+                f"{m.source}, on {m.base}" if m.base else m.source,
             )
             for m in found
         ],
     )
+    for model in found:
+        if model.load_error and not model.base:
+            warn(f"{model.name} could not be loaded: {model.load_error}")
+    return None
 
 
 @models_app.command("remove")
 @click.argument("name")
 @flags(DATABASE)
 def remove_model(name: str, **given: Any) -> None:
-    """Stop accepting jobs for a model that has no live worker and no unfinished job."""
+    """Stop accepting jobs for a model with no unfinished job, and no worker that was started for it.
+
+    The adapters that are listed with it go too.
+    """
     from ...client.embedded.parts import open_database
     from ...store import models
 
     with open_database(read_settings(**given)) as database:
-        models.remove(database, name)
-    say(f"Removed {name}.")
+        adapters = models.remove(database, name)
+    say(f"Removed {', '.join([name, *adapters])}.")
 
 
 @keys_app.command("create")

@@ -44,6 +44,7 @@ def run_name(order: Order, flags: EngineOptions) -> str:
     ]
     facts += [flags.route] if flags.route else []
     facts += [{"quantize": flags.quantize}] if flags.quantize else []
+    facts += [{"lora": sorted(flags.lora)}] if flags.lora else []
     facts += [json.dumps(request[name]) for name in _ORDERED if request.get(name)]
     facts += [order.memo.heading.model_dump()] if order.memo else []
     digest.update(json.dumps(facts, sort_keys=True).encode())

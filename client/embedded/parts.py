@@ -6,7 +6,7 @@ import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...engine.model_info import EngineOptions
 from ...protocol.errors import RequestError
@@ -84,21 +84,38 @@ def coordinator(settings: Settings) -> None:
     run_coordinator(settings)
 
 
-def worker(settings: Settings, name: str, options: EngineOptions) -> None:
-    from ...workers.worker import run_worker
+def worker(
+    settings: Settings, name: str, options: EngineOptions, exit_after_idle: float | None = None
+) -> None:
+    from ...workers.worker import after_idle, run_worker
 
-    if not sys.stderr.isatty():  # a log has no use for bars
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    run_worker(settings, name, options)
+    _spare_logs_the_bars()
+    run_worker(
+        settings, name, options, leaves=None if exit_after_idle is None else after_idle(exit_after_idle)
+    )
 
 
-def register(settings: Settings, models: Mapping[str, EngineOptions]) -> None:
-    from ...engine.loading.devices import claim_device
-    from ...engine.loading.loader import describe
-    from ...engine.loading.tokenizer_files import saved_files
-    from ...store import models as registry
+def any_worker(
+    settings: Settings, flags: Mapping[str, Any], exit_after_idle: float | None = None, alone: bool = False
+) -> None:
+    from ...workers.on_demand import OnDemand, run_on_demand
+
+    _spare_logs_the_bars()
+    run_on_demand(settings, OnDemand(flags, exit_after_idle, alone))
+
+
+def list_models(settings: Settings, models: Mapping[str, EngineOptions], for_this_host: bool = True) -> None:
+    from ...engine.loading.files import ModelFiles
 
     with open_database(settings) as database:
+        for options in models.values():
+            ModelFiles(options)  # names a mistyped model before the slow imports
+        from .listing import list_model
+
         for name, options in models.items():
-            found = describe(registry.resuming(database, name, options), claim_device(options.device))
-            registry.register(database, name, found.info, saved_files(found.tokenizer))
+            list_model(database, name, options, for_this_host)
+
+
+def _spare_logs_the_bars() -> None:
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

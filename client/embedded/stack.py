@@ -1,4 +1,4 @@
-"""The API, the coordinator and a worker for each model, under one supervisor."""
+"""The API, the coordinator and their workers, under one supervisor."""
 
 import socket
 import tempfile
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...engine.model_info import EngineOptions
 from ...settings import Settings
@@ -16,7 +16,7 @@ from ..progress import Progress
 from . import parts
 from .children import in_child
 from .folders import Room
-from .sharing import in_waves
+from .sharing import Sharing
 from .supervisor import Part, Supervisor
 
 if TYPE_CHECKING:
@@ -32,26 +32,47 @@ class Stack:
     supervisor: Supervisor
     progress: Progress
 
-    def load(self, models: Models) -> None:
+    def load(self, models: Models, sharing: Sharing | None = None) -> None:
         """Returns once each model's worker has registered."""
         from ...store.reports import list_workers
 
         self.progress.note(f"Loading {', '.join(models)} ...")
-        for wave in in_waves(models):
+        for wave in (sharing or Sharing(models)).waves():
             earlier = {other.id for other in list_workers(self.database)}  # a dead one's pid may return
             added = {
                 f"worker for {name}": Part(partial(parts.worker, self.settings, name, options))
                 for name, options in wave.items()
             }
             self.supervisor.add(added)
-            while {(socket.gethostname(), self.supervisor.pid_of(part)) for part in added} - {
-                (new.host, new.pid) for new in list_workers(self.database) if new.id not in earlier
+            host, parts_of = socket.gethostname(), dict(zip(wave, added, strict=True))
+            while {(name, host, self.supervisor.pid_of(part)) for name, part in parts_of.items()} - {
+                (new.model, new.host, new.pid) for new in list_workers(self.database) if new.id not in earlier
             }:
                 self.supervisor.sleep()
 
+    def load_on_demand(self, models: Models, flags: Mapping[str, Any], alone: bool = False) -> None:
+        """Returns once they are listed, and a worker with these `flags` stands by for any listed model."""
+        from ...store.standbys import list_live
+
+        earlier = {other.id for other in list_live(self.database)}
+        self.describe(models)
+        self.supervisor.add({"worker": Part(partial(parts.any_worker, self.settings, flags, alone=alone))})
+        while (socket.gethostname(), self.supervisor.pid_of("worker")) not in {
+            (new.host, new.pid) for new in list_live(self.database) if new.id not in earlier
+        }:
+            self.supervisor.sleep()
+
+    def load_for_job(self, models: Models) -> None:
+        """Together if they fit, and otherwise one at a time."""
+        if (sharing := Sharing(models)).all_fit():
+            return self.load(models, sharing)
+        self.progress.note(f"{', '.join(models)} do not fit in memory together, so they take turns.")
+        return self.load_on_demand(models, {}, alone=True)
+
     def describe(self, models: Models) -> None:
-        """Registers the models without their weights, which is enough for a dry run."""
-        in_child("look at the models", partial(parts.register, self.settings, dict(models)))
+        """Lists the models without their weights, which is enough for a dry run."""
+        if models:
+            in_child("look at the models", partial(parts.list_models, self.settings, dict(models)))
 
 
 @contextmanager

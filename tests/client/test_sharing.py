@@ -1,5 +1,5 @@
 import pytest
-from batchyard.client.embedded import sharing
+from batchyard.client.embedded import host_memory, sharing
 from batchyard.engine.model_info import EngineOptions
 from safetensors.torch import load_file
 from support.models import tiny_model
@@ -23,9 +23,9 @@ def card(monkeypatch):
 
 
 def test_on_a_cpu_all_start_at_once_with_equal_shares():
-    (wave,) = sharing.in_waves({name: EngineOptions(name, device="cpu") for name in "abc"})
+    (wave,) = sharing.Sharing({name: EngineOptions(name, device="cpu") for name in "abc"}).waves()
     assert [model.memory_fraction for model in wave.values()] == pytest.approx([0.3] * 3)
-    assert list(sharing.in_waves({})) == [{}]
+    assert list(sharing.Sharing({}).waves()) == [{}]
 
 
 def test_generators_start_last_and_have_equal_room_beside_their_weights(card):
@@ -35,7 +35,7 @@ def test_generators_start_last_and_have_equal_room_beside_their_weights(card):
         "other": options("gpt2", "generation"),
         "judge": options("llama", "reward"),
     }
-    waves = sharing.in_waves(models)
+    waves = sharing.Sharing(models).waves()
     assert next(waves) == {name: models[name] for name in ("embed", "judge")}
     card["free"] -= 2 * 10**7
     (last,) = waves
@@ -49,7 +49,33 @@ def test_generators_start_last_and_have_equal_room_beside_their_weights(card):
 def test_another_programs_memory_is_not_counted_as_ours_or_as_free(card, fraction, share):
     card["free"] //= 2
     kinds = ("generation", "reward")
-    waves = sharing.in_waves({kind: options("llama", kind, memory_fraction=fraction) for kind in kinds})
+    waves = sharing.Sharing(
+        {kind: options("llama", kind, memory_fraction=fraction) for kind in kinds}
+    ).waves()
     next(waves)
     card["free"] -= 10**7
     assert next(waves)["generation"].memory_fraction == pytest.approx(share)
+
+
+def test_models_fit_a_gpu_together_only_with_room_to_work_beside_their_weights(card):
+    models = {"chat": options("llama", "generation"), "embed": options("llama", "reward")}
+    together, needed = sharing.Sharing(models), 2 * 2**31 + sum(map(weight_bytes, models.values()))
+    for free, total, fit in [
+        (needed, 2 * needed, True),
+        (needed - 1, 2 * needed, False),
+        (needed, needed, False),
+    ]:
+        together._at_first = sharing.Memory(free, total)
+        assert together.all_fit() is fit
+    assert sharing.Sharing({"chat": models["chat"]}).all_fit()
+
+
+def test_a_host_has_only_the_memory_that_its_control_groups_leave(tmp_path, monkeypatch):
+    for group, limit, used in [("", "max", 9), ("job", 5000, 1000), ("job/step", 9000, 500)]:
+        (tmp_path / group).mkdir(exist_ok=True)
+        (tmp_path / group / "memory.max").write_text(f"{limit}\n")
+        (tmp_path / group / "memory.stat").write_text(f"anon {used}\nfile 3000\n")
+    (tmp_path / "own").write_text("0::/job/step\n")
+    monkeypatch.setattr(host_memory, "_GROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "_OWN_GROUP", tmp_path / "own")
+    assert host_memory.available_bytes() == 4000

@@ -47,8 +47,8 @@ from batchyard.processes.tickets import consume
 from batchyard.settings import Settings
 
 settings, release = Settings.model_validate_json(sys.argv[1]), threading.Event()
-long = consume(settings, "batchyard.long", lambda: (os.write(1, b"L"), release.wait()), slots=2)
-consume(settings, "batchyard.short", lambda: (long.run_without_tickets(1), os.write(1, b"s")))
+long = consume(settings, ["batchyard.long"], lambda: (os.write(1, b"L"), release.wait()), slots=2)
+consume(settings, ["batchyard.short"], lambda: (long.run_without_tickets(1), os.write(1, b"s")))
 input()
 release.set()
 sys.stdin.read()

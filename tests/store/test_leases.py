@@ -78,7 +78,7 @@ def test_racing_workers_give_each_row_one_result_and_end_each_job_once(yard, fau
         dice, database = random.Random(fault_seed * 10 + number), Database(yard.settings)
         while yard.count(tables.shards):
             claimed = leases.claim(
-                database, WRITER, Room(12, 2**30), dice.choice([0, 0.05])
+                database, [WRITER], Room(12, 2**30), dice.choice([0, 0.05])
             )  # they soon expire
             ready = [outcome for lease in claimed for outcome in outcomes(lease) if dice.random() < 0.8]
             dice.shuffle(ready)

@@ -44,7 +44,7 @@ def test_a_model_is_removed_only_when_nothing_uses_it(yard):
     workers.beat(yard.database, WRITER, WorkerStats(), 60)
     with pytest.raises(Conflict, match="live worker"):
         models.remove(yard.database, "writer")
-    workers.leave(yard.database, WRITER)
+    workers.leave(yard.database, [WRITER])
     with pytest.raises(Conflict, match="unfinished jobs"):
         models.remove(yard.database, "writer")
     jobs.cancel(yard.database, OWNER, job.id)

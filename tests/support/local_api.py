@@ -55,7 +55,7 @@ class LocalApi(TestClient):
     def work(self, model, room=10_000):
         """Plays the model's worker for one claim. Returns whether it found any rows."""
         worker = Worker(model, model, StandIn(KINDS[model]).info.fingerprint, 4096)
-        if claimed := leases.claim(self.database, worker, Room(room, 2**30), 60):
+        if claimed := leases.claim(self.database, [worker], Room(room, 2**30), 60):
             results.commit(self.database, work_on(self.settings, claimed), self.settings.shard_rows)
         return bool(claimed)
 

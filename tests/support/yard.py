@@ -53,7 +53,7 @@ class Yard:
     def claim(self, room=1, worker=WRITER, held=(), room_bytes=2**30):
         """`held` is the leases that the worker has already."""
         room = Room(room, room_bytes, [lease.shard for lease in held], self.served_at)
-        claimed = leases.claim(self.database, worker, room, 60)
+        claimed = leases.claim(self.database, [worker], room, 60)
         for lease in claimed:
             self.served_at[lease.shard.owner] = max(self.served_at.values(), default=0) + 1
         return claimed

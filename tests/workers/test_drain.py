@@ -43,7 +43,7 @@ def serving(yard, worker=WRITER, stand_in=None, **changes):
     translator = Translator(worker.model, stand_in.info, tokenizer_files(), max_n=8)
     batch, stopping = HeldRows(settings, translator, engine, start_engine), threading.Event()
     try:
-        yield partial(Drain(settings, yard.database, Tickets(settings), worker, batch).run, stopping), batch
+        yield partial(Drain(settings, yard.database, Tickets(settings), [worker], batch).run, stopping), batch
     finally:
         stopping.set()
         batch.close()
