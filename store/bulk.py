@@ -52,7 +52,8 @@ def add(
     names = [table.primary_key.columns[0].name, *columns]
     if connection.dialect.name == "postgresql":
         arrays = [
-            func.unnest(_Binary(None, values, ARRAY(table.c[name].type))) for name, values in columns.items()
+            func.unnest(_Binary(None, values, ARRAY(table.c[name].type, dimensions=1)))
+            for name, values in columns.items()
         ]
         statement = insert_new(connection, table) if skip_taken else insert(table)
         connection.execute(statement.from_select(names, select(literal(group), *arrays)))
