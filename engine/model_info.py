@@ -9,7 +9,7 @@ from typing import Any, Literal
 Kind = Literal["generation", "embedding", "reward"]
 Backend = Literal["packed", "padded"]
 Dtype = Literal["float32", "float16", "bfloat16"]
-Quantization = Literal["int8"]
+Quantization = Literal["int8", "fp8"]
 InputFormat = Literal["text", "flat", "structured"]  # bare; or as messages, whose content is a text or parts
 PAIR_ROLES = ("query", "document")  # of the messages that a reranker reads
 

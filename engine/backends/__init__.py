@@ -12,6 +12,7 @@ from ..kernels.steady import Steady
 from ..loading.loader import Loaded
 from ..model_info import EngineOptions, ModelInfo
 from ..networks.label_head import LabelHead
+from ..networks.quantised import swap_quantised
 from ..sampling.sampler import Sampler
 from .lanes import in_lanes
 from .packed import Packed
@@ -26,10 +27,13 @@ def build_stepper(
 ) -> tuple[Stepper, dict[str | None, Sampler], dict[str | None, ModelInfo]]:
     """Also each model's sampler, and its facts with any limit of the cache. Kernels are checked here."""
     info = loaded.info
-    checked = Checked(kernels, loaded.model.device, getattr(torch, info.dtype), quantized=bool(info.quantize))
+    checked = Checked(kernels, loaded.model.device, getattr(torch, info.dtype), info.quantize == "int8")
     for size in {each.info.vocab_size for each in loaded.models.values() if each.info.kind == "generation"}:
         checked.try_choosing(size)
     samplers = _samplers(loaded, cast(Kernels, checked))
+    if info.backend == "padded":
+        for own in loaded.models.values():
+            swap_quantised(own.model, cast(Kernels, checked))
     packed = Packed(loaded, cast(Kernels, checked), steady) if info.backend == "packed" else None
     checked.finish()
     if packed:

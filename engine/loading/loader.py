@@ -20,7 +20,7 @@ from .files import ModelFiles
 from .recipe import IMAGE_TEXT, Recipe, read_recipe
 from .sight import Sight, read_sight
 from .transformer import read_transformer
-from .weights import load_weights, stated_dtype, stored_dtype
+from .weights import check_quantisation, load_weights, stated_dtype, stored_dtype
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,9 @@ def load(options: EngineOptions) -> Loaded:
     if not (options.dtype or stated_dtype(found.config)):
         info = replace(info, dtype=default_dtype(stored_dtype(found.files), device))
     announce(options.model, device, info.dtype)
-    model = load_weights(found.files, found.config, found.recipe, info.dtype, options.ignore_weights)
+    model = load_weights(
+        found.files, found.config, found.recipe, info.dtype, options.ignore_weights, quantize=options.quantize
+    )
     model = model.to(device)
     adapters = {name: _loaded(own, model, info, False) for name, own in served.adapters.items()}
     return replace(_loaded(served, model, info, not adapters), adapters=adapters)
@@ -90,7 +92,7 @@ def _loaded(found: Described, model: Any, info: ModelInfo, alone: bool) -> Loade
 
 def describe(options: EngineOptions, device: torch.device) -> Described:
     """Downloads no weights but an adapter's."""
-    if options.quantize and device.type != "cpu":
+    if options.quantize == "int8" and device.type != "cpu":
         raise ModelError(
             f"--quantize {options.quantize} runs only on a CPU; leave it out, or give --device cpu"
         )
@@ -116,6 +118,7 @@ def _describe(
     transformer = read_transformer(files, kind, options)
     config, tokenizer = transformer.config, transformer.tokenizer
     stored = read_stored(files, config, options) if base else None
+    check_quantisation(base.files if base else files, config, options.quantize)
     template = tokenizer.chat_template
     recipe = read_recipe(files, kind, transformer, options.route, device)
     facts = dict(recipe.facts)
@@ -149,7 +152,9 @@ def _describe(
 
 def packed_only(options: EngineOptions) -> str | None:
     """A flag among the options that the padded back end cannot honour."""
-    return "--reproducible" if options.reproducible else "--quantize" if options.quantize else None
+    if options.quantize == "int8":
+        return "--quantize int8"
+    return "--reproducible" if options.reproducible else None
 
 
 def _choose_backend(config: Any, kind: Kind, recipe: Recipe, options: EngineOptions) -> Backend:
