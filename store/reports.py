@@ -68,11 +68,14 @@ def list_jobs(
     search: str | None = None,
     status: Status | None = None,
     model: str | None = None,
+    has_failures: bool = False,
 ) -> list[Job]:
     query = select(jobs).where(jobs.c.owner == owner, _LISTED).order_by(jobs.c.id.desc())
     query = query.where(
         *(jobs.c[name] == value for name, value in (("status", status), ("model", model)) if value)
     )
+    if has_failures:
+        query = query.where((jobs.c.failed > 0) | (jobs.c.status == Status.FAILED))
     with database.read() as connection:
         if search:
             query = query.where(jobs.c.id.in_([*islice(_matches(connection, query, after, search), limit)]))
