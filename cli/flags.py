@@ -57,11 +57,15 @@ def _params(_: object, __: object, texts: Iterable[str]) -> dict[str, object]:
     return params
 
 
-def _aliases(_: object, __: object, texts: Iterable[str]) -> dict[str, str] | None:
+def _aliases(_: object, flag: click.Parameter, texts: Iterable[str]) -> dict[str, str] | None:
     parts = [text.partition("=") for text in texts]
     if not all(name and model for name, _, model in parts):
-        raise click.BadParameter("write NAME=MODEL, such as chat=Qwen/Qwen3-0.6B.")
-    return {name: model for name, _, model in parts} or None
+        example = "sql=./sql-adapter" if flag.name == "lora" else "chat=Qwen/Qwen3-0.6B"
+        raise click.BadParameter(f"write {flag.metavar}, such as {example}.")
+    named = {name: model for name, _, model in parts}
+    if twice := [name for name, _, model in parts if named[name] != model]:
+        raise click.BadParameter(f"the name {twice[0]} is given twice.")
+    return named or None
 
 
 def _column_names(_: object, __: object, text: str | None) -> list[str] | None:
@@ -90,6 +94,7 @@ _DETAILS: dict[str, dict[str, Any]] = {
     "output_column": {"metavar": "NAME"},
     "stages": {"metavar": "FILE"},
     "models": {"metavar": "NAME=MODEL", "multiple": True, "callback": _aliases},
+    "lora": {"metavar": "NAME=PATH", "multiple": True, "callback": _aliases},
     "template_file": {"metavar": "FILE"},
     "system_file": {"metavar": "FILE"},
     "schema": {"metavar": "FILE"},

@@ -8,9 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from ..engine.model_info import EngineOptions
-from ..protocol.errors import RequestError
 from ..protocol.exports import OutputOptions
-from ..protocol.stages import stage_name
 from ..protocol.states import Status
 from .client import Client
 from .environment import read_settings
@@ -23,11 +21,6 @@ from .progress import Progress, progress_for, rows_done
 
 if TYPE_CHECKING:
     from ..settings import Settings
-
-# Of the model flags, only those about the machine apply to a job's other models too.
-_MACHINE_FLAGS = (
-    "device", "dtype", "reproducible", "memory_fraction", "eager", "ignore_weights", "trust_remote_code",
-)  # fmt: skip
 
 
 @overload
@@ -64,12 +57,14 @@ def run(data: object = None, *, model: Model | None = None, progress: bool = Tru
 
 
 @contextmanager
-def serve(*models: Model, **keywords: Any) -> Iterator[Client]:
+def serve(*models: Model, on_demand: bool = False, **keywords: Any) -> Iterator[Client]:
     """Loads models for as long as the block lasts, and gives a `Client` of them.
 
     A keyword that names a model flag, such as `dtype`, applies to every model. Any other is the name that a
-    model is served under. The service is this program's alone, and its jobs end with the block.
+    model is served under. The service is this program's alone, and its jobs end with the block. With
+    `on_demand`, one worker loads whichever of the models has work.
     """
+    from .embedded.adapters import with_adapters
     from .embedded.folders import passing_folder
     from .embedded.stack import private_stack
 
@@ -81,12 +76,13 @@ def serve(*models: Model, **keywords: Any) -> Iterator[Client]:
     for name, model in named.items():
         if not isinstance(model, str | os.PathLike):
             raise OptionError(f"`{name}` is no model flag, so it should name a model, and not be {model!r}.")
-    settings = read_settings()
+    served = {name: with_model(flags, os.fspath(model)) for name, model in named.items()}
+    served, settings = with_adapters(served, dict(flags.lora)), read_settings()
     with (
         passing_folder(settings.data_dir) as folder,
         private_stack(_private(settings, folder, flags), progress_for(True)) as (stack, client),
     ):
-        stack.load({name: with_model(flags, os.fspath(model)) for name, model in named.items()})
+        stack.load_on_demand(served, {}) if on_demand else stack.load(served)
         yield client
 
 
@@ -95,9 +91,10 @@ def running(order: Order, flags: EngineOptions, settings: "Settings", progress: 
     """The order's job, begun or resumed on a stack of its own. Unless the block ends well, it can resume."""
     from .checks import check_fields
     from .embedded.folders import DATABASE, STARTED, run_folder, run_name
+    from .embedded.job_models import models_of
     from .embedded.stack import private_stack
 
-    models, request = _models(order.options.request, flags), order.options.request
+    models, request = models_of(order.options.request, flags, progress.note), order.options.request
     check_fields(request, settings)
     # These are left to the export, so that a run resumes after they are mended.
     request = {name: value for name, value in request.items() if name not in OutputOptions.model_fields}
@@ -113,7 +110,7 @@ def running(order: Order, flags: EngineOptions, settings: "Settings", progress: 
             # Asked only if there may be one, since the API takes a while to start.
             earlier = next(client.jobs(), None) if used_before else None
             if not (earlier and earlier.info.status.ended):  # or only its results remain to be written
-                (stack.describe if request.get("dry_run") else stack.load)(models)
+                (stack.describe if request.get("dry_run") else stack.load_for_job)(models)
             if earlier:
                 job = Job(earlier._connection, earlier.refresh().info, order, progress)
                 progress.note(
@@ -144,33 +141,3 @@ def _private(settings: "Settings", folder: Path, flags: EngineOptions) -> "Setti
     trust = {"trust_remote_code": True} if flags.trust_remote_code else {}
     quiet = {} if "log_level" in settings.model_fields_set else {"log_level": "WARNING"}
     return settings.model_copy(update=private | trust | quiet)
-
-
-def _models(request: dict[str, Any], flags: EngineOptions) -> dict[str, EngineOptions]:
-    """Those that the job's stages need, by their names."""
-    from ..stages.recipes import stages_for
-    from .checks import written_stages
-
-    model = request.get("model", "")
-    try:
-        if not (stages := written_stages(request)):
-            if "kind" not in request:
-                return {model: with_model(flags, model)}
-            stages = stages_for(request["kind"], model, request.get("params", {}))
-    except RequestError as refusal:
-        raise OptionError(refusal.message) from None
-    if not (model := next((stage.model for stage in stages if stage.model), None)):
-        raise OptionError("No stage has a `model`, so there is nothing for `run` to load.")
-    kinds = {stage.model: stage.kind for stage in reversed(stages) if stage.kind}
-    machine = EngineOptions("", **{name: getattr(flags, name) for name in _MACHINE_FLAGS})
-    models: dict[str, EngineOptions] = {}
-    for place, stage in enumerate(stages):
-        if stage.model:
-            options = replace(
-                with_model(flags if stage.model == model else machine, stage.model),
-                kind=stage.kind or kinds.get(stage.model),
-            )
-            if models.setdefault(stage.model, options) != options:
-                name = stage.param or stage_name(place, stage.op)
-                raise OptionError(f"{name} needs a model of its own, for {stage.kind}.")
-    return models

@@ -87,6 +87,9 @@ class ModelFlags(BaseModel):
     route: str | None = Field(
         None, description="Serve an embedder's way with a query, a document or another task."
     )
+    lora: dict[Annotated[str, Field(min_length=1)], PathText] = Field(
+        {}, description="Serve a peft adapter as the model NAME, on its base's worker. Repeatable."
+    )
     ignore_weights: list[str] = Field(
         [], description="Stored weights that may stay unused, such as 'draft.*'. Repeatable."
     )
@@ -160,11 +163,16 @@ def engine_options(given: Mapping[str, Any]) -> EngineOptions:
     flags = _checked(ModelFlags, _as_json(ModelFlags, variables) | _as_json(ModelFlags, given))
     template = flags.chat_template.read_text(encoding="utf-8-sig") if flags.chat_template else None
     converted: dict[str, Any] = {"chat_template": template, "ignore_weights": tuple(flags.ignore_weights)}
+    converted["lora"] = tuple((name, _expanded(path)) for name, path in flags.lora.items())
     return EngineOptions(model="", **dict(flags) | converted)
 
 
 def with_model(flags: EngineOptions, model: str) -> EngineOptions:
-    return replace(flags, model=str(Path(model).expanduser()) if model.startswith("~") else model)
+    return replace(flags, model=_expanded(model))
+
+
+def _expanded(model: str) -> str:
+    return str(Path(model).expanduser()) if model.startswith("~") else model
 
 
 def refuse_unknown(keywords: Iterable[str], known: Iterable[str]) -> None:
