@@ -11,6 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..adapters.products import mixture_of
 from ..kernels.interface import Experts, Gate, Kernels, Mixture, Norm
+from ..kernels.quantised import joined
 from ..kernels.steady import unwatched
 from .likeness import is_like
 from .linear import Linear
@@ -95,7 +96,8 @@ def _experts_of(module: Any) -> Experts:
     if module.is_transposed:
         up, down = up.mT, down.mT
     if gate and not module.is_concatenated:
-        up, up_bias = (x if x is None else torch.cat([x[:, ::2], x[:, 1::2]], dim=1) for x in (up, up_bias))
+        up = joined([up[:, ::2], up[:, 1::2]])
+        up_bias = None if up_bias is None else torch.cat([up_bias[:, ::2], up_bias[:, 1::2]], dim=1)
     return Experts(up, down, gate, up_bias, down_bias)
 
 

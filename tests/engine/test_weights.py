@@ -30,21 +30,9 @@ def assert_generates(folder, **options):
     assert result.choices[0].token_ids == reference_generation(tiny_model(), random_ids(9))[0]
 
 
-@pytest.mark.parametrize(
-    ("files", "cause"),
-    [
-        (
-            {"hf_quant_config": {"quantization": {"quant_algo": "FP8"}}},
-            "FP8 quantisation in hf_quant_config.json",
-        ),
-        ({"config": {"quantization_config": {"quant_method": "modelopt"}}}, "quant_method modelopt"),
-        ({"quantize_config": {"bits": 4}}, "quantize_config.json"),
-        ({}, f"{UP}.weight_scale"),
-    ],
-)
-def test_quantised_weights_are_never_loaded_without_their_scales(tmp_path, files, cause):
-    with pytest.raises(ModelError, match=cause):
-        start_engine(change_weights(edited(tmp_path, tiny_model(), **files), in_fp8))
+def test_quantised_weights_are_never_loaded_without_their_scales(tmp_path):
+    with pytest.raises(ModelError, match=f"{UP}.weight_scale"):
+        start_engine(change_weights(edited(tmp_path, tiny_model()), in_fp8))
 
 
 @pytest.mark.parametrize(

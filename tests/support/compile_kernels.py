@@ -14,19 +14,20 @@ import tempfile
 
 import torch
 import triton
-from batchyard.engine.kernels.gpu import TritonKernels
+from batchyard.engine.kernels.gpu import TritonKernels, scaled
 from batchyard.engine.kernels.gpu.attention_plans import candidates
-from batchyard.engine.kernels.interface import Choosing
+from batchyard.engine.kernels.interface import Choosing, Experts, Gate
 from batchyard.engine.kernels.low_rank import Term
 from shapes import SHAPES
 from support.dry_run import Driver, DryRun, Launch, recorded_launches
+from support.quantised import weight_of
 
 _TELLING = {
     "attention_kernel": ("SIZE", "WIDE", "EXACT"),
     "experts_kernel": ("THEN", "ROWS"),
     "linear_kernel": ("THEN",),
 }
-_OPTIONS = ("sinks", "bias", "strengths")
+_OPTIONS = ("sinks", "bias", "strengths", "zeros", "groups")
 
 
 def published_launches(names=SHAPES, dtype="bfloat16", reproducible=False):
@@ -44,9 +45,28 @@ def published_launches(names=SHAPES, dtype="bfloat16", reproducible=False):
     return list(launches.values())
 
 
+def quantised_launches():
+    """Of each published form, at the sizes of Qwen3-8B's MLP and of gpt-oss-20b's experts."""
+    kernels, half = TritonKernels(), torch.bfloat16
+    with recorded_launches() as launches, torch.device("meta"):
+        x = torch.empty(5, 4096, dtype=half)
+        scaled.linear(weight_of("FP8 by row", (4096, 4096), half), None)(x)
+        for form in ("FP8 by block", "FP8 by row", "4 bits with zeros", "4 bits reordered"):
+            weight = weight_of(form, (24576, 4096), half)
+            kernels.linear(weight, None, Gate("silu"))(x)
+        for form, tokens in (("MXFP4", 5), ("MXFP4", 512), ("4 bits", 512)):
+            up, down = weight_of(form, (32, 5760, 2880), half), weight_of(form, (32, 2880, 2880), half)
+            chosen = torch.empty(tokens, 4, dtype=torch.int64)
+            kernels.experts(Experts(up, down, Gate("silu")))(
+                x.new_empty(tokens, 2880), chosen, chosen.to(half)
+            )
+    return list(launches.values())
+
+
 def kind_of(launch):
     name, given = launch.kernel.__name__, launch.arguments
     telling = [f"{key}={given[key]}" for key in _TELLING.get(name, ())]
+    telling += [f"{given['NUMBER']}/{given['GROUP']}"] if given.get("NUMBER") else []
     return " ".join([name, *telling, *(key for key in _OPTIONS if given.get(key) is not None)])
 
 
@@ -107,7 +127,7 @@ def misshapen(launches):
 
 
 if __name__ == "__main__":
-    launches = published_launches()
+    launches = published_launches() + quantised_launches()
     launches += published_launches(SHAPES if "--all" in sys.argv else ["Qwen3-8B"], reproducible=True)
     if "--all" not in sys.argv:
         launches = list({kind_of(launch): launch for launch in launches}.values())
