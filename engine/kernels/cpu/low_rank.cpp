@@ -51,7 +51,11 @@ static void add_term(const Staged& x, Staged& narrowed, const element* weights, 
   const long first = term.first, columns = term.columns;
   multiply<N>(narrowed, weights + term.up, term.rank, columns, [=](long column, const floats* sums) __attribute__((always_inline)) {
     if (column + LANES <= columns) {
-      UNROLL for (int row = 0; row < N; row++) save(outs[row] + first + column, load(outs[row] + first + column) + sums[row]);
+      UNROLL for (int row = 0; row < N; row++) {
+        element* at = outs[row] + first + column;
+        __builtin_prefetch(at + 8 * LANES, 1);
+        save(at, load(at) + sums[row]);
+      }
       return;
     }
     floats last[N];
@@ -63,9 +67,22 @@ static void add_term(const Staged& x, Staged& narrowed, const element* weights, 
 
 template <size_t... N> constexpr auto by_rows(std::index_sequence<N...>) { return std::array{add_term<N + 1>...}; }
 
-// An adapter's terms are those from its entry in `term_starts` up to the next.
+enum After { NOTHING, GELU, GATE };
+
+// The one copy of this code, so that every row is rounded alike.
+__attribute__((noinline)) static void activate(const element* row, element* to, long width, After after, Gate gate) {
+  for (long i = 0; i < width; i += LANES) {
+    const floats x = load(row + i, width - i);
+    save(to + i, after == GATE ? gate(x, load(row + width + i, width - i)) : gelu(x), width - i);
+  }
+}
+
+// An adapter's terms are those from its entry in `term_starts` up to the next. A row is activated while it is in the cache.
 EXPORT void add_terms(element* out, const element* x, const int32_t* adapters, const element* weights, const Term* terms,
-                      const int64_t* term_starts, long adapter_count, long rows, long depth, long width) {
+                      const int64_t* term_starts, long adapter_count, long rows, long depth, long width,
+                      element* activated, long after, long tanh_gelu, double slope, double limit, double shift) {
+  const Gate gate{bool(tanh_gelu), float(slope), float(limit), float(shift)};
+  const long kept = after == GATE ? width / 2 : width;
   std::vector<long> ends(adapter_count + 1), order(rows);
   for (long row = 0; row < rows; row++) ends[adapters[row] + 1]++;
   std::partial_sum(ends.begin(), ends.end(), ends.begin());
@@ -75,7 +92,7 @@ EXPORT void add_terms(element* out, const element* x, const int32_t* adapters, c
   std::vector<Tile> tiles;
   const long most_rows = std::clamp<long>(pieces(rows, omp_get_max_threads()), 4, ROWS);
   for (long adapter = 0, start = 0; adapter < adapter_count; start = ends[adapter++])
-    if (term_starts[adapter] < term_starts[adapter + 1])
+    if (after || term_starts[adapter] < term_starts[adapter + 1])
       for (long left = pieces(ends[adapter] - start, most_rows); left; start += tiles.back().rows)
         tiles.push_back({adapter, start, (ends[adapter] - start) / left--});
 
@@ -89,9 +106,14 @@ EXPORT void add_terms(element* out, const element* x, const int32_t* adapters, c
     for (int row = 0; row < tile.rows; row++) {
       const long place = order[tile.start + row];
       outs[row] = out + place * width;
-      for (long i = 0; i < depth; i += OPERANDS) inputs.at(row, i) = operands(x + place * depth + i, depth - i);
+      words* to = &inputs.at(row, 0);
+      long i = 0;
+      for (; i + OPERANDS <= depth; i += OPERANDS, to += ROWS) *to = operands(x + place * depth + i);
+      if (i < depth) *to = operands(x + place * depth + i, depth - i);
     }
     for (long term = term_starts[tile.adapter]; term < term_starts[tile.adapter + 1]; term++)
       BY_ROWS[tile.rows - 1](inputs, narrowed, weights, terms[term], depth, outs);
+    for (int row = 0; after && row < tile.rows; row++)
+      activate(outs[row], activated + order[tile.start + row] * kept, kept, After(after), gate);
   }
 }

@@ -8,9 +8,10 @@ from torch.nn import functional
 
 from ..interface import After, Gate
 from ..low_rank import Correction, Terms
-from .activations import STEADY
 from .compiler import kernel
-from .layers import gate
+from .layers import gate_arguments
+
+_NOTHING, _GELU, _GATE = range(3)  # as low_rank.cpp numbers them
 
 
 def low_rank(terms: Terms, after: After = None) -> Correction:
@@ -27,12 +28,17 @@ def low_rank(terms: Terms, after: After = None) -> Correction:
         len(terms),
     )
     add = kernel("low_rank.cpp", "add_terms", dtype)
+    gated = isinstance(after, Gate)
+    activation = (
+        _GATE if gated else _GELU if after else _NOTHING,
+        *gate_arguments(after if isinstance(after, Gate) else Gate("silu")),
+    )
 
     def correction(out: Tensor, x: Tensor, adapters: Tensor) -> Tensor:
-        add(out, x.contiguous(), adapters, *packed, out.shape[0], depth, out.shape[1])
-        if isinstance(after, Gate):
-            return gate(out, after)
-        return STEADY[functional.gelu](out) if after else out
+        rows, width = out.shape
+        activated = out.new_empty((rows, width // 2)) if gated else out
+        add(out, x.contiguous(), adapters, *packed, rows, depth, width, activated, *activation)
+        return activated
 
     return correction
 
