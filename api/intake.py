@@ -28,6 +28,7 @@ from ..store.plans import Plan
 from ..store.rows import Waiting
 from .retries import changed
 from .staging import restaged
+from .unserved import unserved
 from .urls import check_unreserved
 
 log = logging.getLogger(__name__)
@@ -64,15 +65,14 @@ class Intake:
 
     def call(self, new: NewJob, row: bytes) -> Job:
         """A single request. It is on no line of a file, and waits for neither a planner nor a worker."""
-        if not (live_workers := self._require(new.stages[0])):
-            message = f"no worker for {new.spec.model} is running; start one, or submit a job, which waits"
-            raise RequestError(message, status_code=503, code="no_worker", headers={"Retry-After": "10"})
+        if not (model := self._require(new.stages[0])).ready:
+            raise unserved(model)
         given = [Waiting(Row(0, 0, row))]
         with ExitStack() as cleanup:
             plan = self._plan(new, given, cleanup)
             with self.database.write() as connection:
                 job = self._create(connection, new, given, plan)
-        self._announce(job, live_workers)
+        self._announce(job, model.live_workers)
         return job
 
     def retry(
@@ -118,7 +118,7 @@ class Intake:
         return spec, stages
 
     def require_models(self, stages: Sequence[Stage]) -> list[int]:
-        return [self._require(stage) for stage in stages if stage.model]
+        return [self._require(stage).live_workers for stage in stages if stage.model]
 
     def close(self) -> None:
         self._tickets.close()
@@ -144,14 +144,13 @@ class Intake:
         sources.add(connection, job.number, new.sources, new.spec.needs_first_pass)
         return job
 
-    def _require(self, stage: Stage) -> int:
-        """Return how many live workers the stage's model has."""
+    def _require(self, stage: Stage) -> models.Model:
         model = models.require(self.database, stage.model or "")
         if stage.kind not in (None, model.kind):
             message = f"{model.name} is a model for {model.kind}, and this needs one for {stage.kind}"
             param = f"params.{stage.param}" if stage.param else "model"
             raise RequestError(message, code="wrong_model_kind", param=param)
-        return model.live_workers
+        return model
 
     def _check_room(self, connection: Connection, owner: str, new_rows: int) -> None:
         if message := lack_of_room(self.settings, connection, owner, new_rows):
