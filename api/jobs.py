@@ -4,6 +4,7 @@ from dataclasses import asdict
 from typing import Annotated
 
 from fastapi import APIRouter, Depends, Header, Query
+from pydantic import Field
 
 from ..protocol.job_objects import DeletedJob, ErrorGroup, ErrorGroups, JobObject, ThroughputPoint
 from ..protocol.jobs import BatchRequest, JobFilter, JobRequest, RetryRequest
@@ -23,6 +24,7 @@ IdempotencyKey = Annotated[
 
 
 class JobQuery(JobFilter):
+    has_failures: bool = Field(False, description="Only jobs that failed, or that have failed rows.")
     after: After = None
     limit: Limit = 20
 
@@ -60,7 +62,7 @@ def create_batch(
 @router.get("/batches", name="list_batches")
 def list_jobs(database: Db, owner: Owner, query: Annotated[JobQuery, Query()]) -> Page[JobObject]:
     """Newest first."""
-    only = query.model_dump(include={*JobFilter.model_fields})
+    only = query.model_dump(exclude={"after", "limit"})
     found = reports.list_jobs(database, owner, query.after, query.limit + 1, **only)
     return Page[JobObject].of(describe_all(database, found), query.limit)
 

@@ -17,10 +17,10 @@ from ..store.database import Database
 from ..store.job_records import Job
 from ..store.plans import Claim
 from ..store.rows import Waiting
-from ..store.sources import Source
+from ..store.sources import NewSource, Source
 
 
-def chunks_of(settings: Settings, database: Database, source: Source) -> Iterator[bytes] | None:
+def chunks_of(settings: Settings, database: Database, source: Source | NewSource) -> Iterator[bytes] | None:
     """The bytes of a source's file. None if its rows came inline."""
     if source.url:
         Roots(settings.storage_roots).check(location := Location.parse(source.url))

@@ -5,6 +5,8 @@ from pathlib import Path
 from fastapi import APIRouter, HTTPException
 from fastapi.responses import FileResponse
 
+from . import previews
+
 FILES = {path.name: path for path in (Path(__file__).parent / "static").iterdir()}
 HEADERS = {
     # The browser itself refuses inline script, other origins, and text assigned as markup.
@@ -17,6 +19,7 @@ HEADERS = {
 }
 
 router = APIRouter(include_in_schema=False)
+router.include_router(previews.router)
 
 
 @router.get("/")

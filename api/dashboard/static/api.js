@@ -2,6 +2,7 @@
 
 const KEY = `batchyard-key ${location.pathname}`; // a proxy may serve several services from one origin
 const PATIENCE_MILLISECONDS = 60_000;
+const UPLOAD_SECONDS = 30 * 86_400; // a job keeps its own rows, and the dashboard has no list of files
 const SILENCE = "The service does not answer.";
 
 export const hasKey = () => KEY in sessionStorage;
@@ -39,12 +40,17 @@ async function failure(response, sent) {
     if (sent.Authorization === credentials().Authorization) dispatchEvent(new Event("keyrefused"));
     return new Refusal(status, { message: "The API key was refused. Try again with the new one." });
   }
-  const message = status === 413 ? "This is too large for the service's proxy." : `The service answered ${status}.`;
+  const message =
+    status === 413 ? "This is too large for the service's proxy." : `The service answered ${status}.`;
   return new Refusal(status, error?.message ? error : { message });
 }
 
 async function send(method, path, body, options = {}) {
-  const headers = { ...credentials(), ...(body && { "Content-Type": "application/json" }), ...options.headers };
+  const headers = {
+    ...credentials(),
+    ...(body && { "Content-Type": "application/json" }),
+    ...options.headers,
+  };
   const request = { ...options, method, headers, body: body && JSON.stringify(body) };
   const response = await fetch(`v1/${path}`, request).catch(silence);
   if (!response.ok) throw await failure(response, headers);
@@ -64,12 +70,18 @@ export function get(path, query = {}) {
   return call("GET", `${path}?${new URLSearchParams(given)}`, undefined, { signal: patience() });
 }
 
+let knownSchemas;
+
+// Those of the OpenAPI document.
+export const schemas = async () => (knownSchemas ??= (await get("../openapi.json")).components.schemas);
+
 export const blob = async (path) => (await send("GET", path)).blob().catch(silence);
 
 // Not with `fetch`, which cannot tell how many bytes it has sent.
 export async function upload(file, onProgress, signal) {
   const [request, form, headers] = [new XMLHttpRequest(), new FormData(), credentials()];
   form.set("purpose", "batch");
+  form.set("expires_after[seconds]", UPLOAD_SECONDS);
   form.set("file", file);
   request.open("POST", "v1/files");
   for (const [name, value] of Object.entries(headers)) request.setRequestHeader(name, value);

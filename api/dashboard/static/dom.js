@@ -71,7 +71,9 @@ export const table = (style, headers, rows) =>
       rows.map((cells) =>
         html(
           "tr",
-          cells.map((cell, at) => html("td", { "data-label": headers[at] }, cell)),
+          cells.map((cell, at) =>
+            html("td", { "data-label": typeof headers[at] === "string" && headers[at] }, cell),
+          ),
         ),
       ),
     ),

@@ -47,12 +47,14 @@ async function follow() {
   document.title = "batchyard";
   show(waiting("Loading…"));
   while (mine === turn) {
-    const warn = () => mine === turn && problem.hidden && report("warn", "The service is slow to answer. Waiting…");
+    const warn = () =>
+      mine === turn && problem.hidden && report("warn", "The service is slow to answer. Waiting…");
     const slow = setTimeout(warn, SLOW_MILLISECONDS);
     const error = await page.refresh().catch((error) => error);
     clearTimeout(slow);
     if (mine !== turn) return;
-    if (error?.status === 404) return show(empty(error.message, " ", html("a.link", { href: "#/" }, "All jobs")));
+    if (error?.status === 404)
+      return show(empty(error.message, " ", html("a.link", { href: "#/" }, "All jobs")));
     report("bad", error ? `${error.message} Trying again.` : "");
     if (!error && !page.node.isConnected) {
       show(page.node);
@@ -94,8 +96,7 @@ function askForKey() {
 
 forgetButton.onclick = () => {
   forgetKey();
-  document.querySelector("#news").replaceChildren();
-  open();
+  location.reload(); // which also forgets what was typed and fetched
 };
 // A link opens its page at the top, and Back returns to the link. The browser would scroll before a page fills.
 history.scrollRestoration = "manual";
