@@ -30,7 +30,7 @@ class RankLost(Exception):
 
 
 def exit_when_a_rank_is_lost() -> None:
-    """For a process that is started again when it ends. An idle one would otherwise learn of it from a row."""
+    """For a process that is started again when it ends. An idle one would otherwise wait for a row."""
 
     def hook(failure: threading.ExceptHookArgs) -> None:
         if failure.exc_type is RankLost:
@@ -47,7 +47,7 @@ class _Line(NamedTuple):
 
 
 class Followers:
-    """Each of `mains` runs in a process, given its end of a pipe. `interrupt` frees a rank that waits for them.
+    """Each of `mains` runs in a process, given its end of a pipe. `interrupt` frees rank 0 if it waits.
 
     A death is also raised in the watching thread, so `threading.excepthook` hears of it while no step runs.
     """
@@ -155,7 +155,7 @@ class _Forward(logging.Handler):
 
 
 def _main(pipe: Connection, main: bytes) -> None:
-    # Unlike a thread that watches the parent, this also ends a process that is frozen or holds its interpreter.
+    # Unlike a thread that watches the parent, this also ends a process that is frozen.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     parent = multiprocessing.parent_process()
     if not (parent and parent.is_alive()):

@@ -17,7 +17,7 @@ from ..networks.families import family_of, text_body
 from ..networks.likeness import is_like
 from .cuts import Cut, Inputs, Once, Outputs
 
-# An unlisted family's attention is split only if it has the code of one of these, which treat each head apart.
+# An unlisted family's attention must have the code of one of these, which treat each head apart.
 _BY_HEAD = (
     "llama.LlamaAttention",
     "qwen2.Qwen2Attention",
@@ -177,7 +177,7 @@ class Plan:
         self._divide(module, "n_groups", "num_heads", "intermediate_size", "conv_dim")
 
     def _vocabulary(self, body: Any, head: Any) -> None:
-        """Slices of it need not be equal. A head may be tied to an embedding, so both are split or neither."""
+        """Its slices need not be equal. A head may be tied to an embedding, so both are split or neither."""
         tables = [body.get_input_embeddings(), getattr(body, "embed_tokens_per_layer", None)]
         if not isinstance(tables[0], nn.Embedding) or not isinstance(head, nn.Linear | None):
             return

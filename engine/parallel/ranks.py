@@ -1,4 +1,4 @@
-"""One rank's view of its group. Rank 0 decides what happens, and the others repeat its calls on their slices."""
+"""One rank's view of its group. Rank 0 decides, and the others repeat its calls on their slices."""
 
 import functools
 import os
@@ -99,7 +99,7 @@ class Ranks:
         return parts
 
     def sum(self, part: Tensor) -> Tensor:
-        """May overwrite `part`. In a ring, the order of three terms or more depends on their place in the batch."""
+        """May overwrite `part`. A ring sums three terms or more in an order that depends on the batch."""
         if self.in_order:
             first, *others = self.gather(part)
             return functools.reduce(Tensor.add_, others, first.float()).to(part.dtype)
