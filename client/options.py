@@ -64,6 +64,9 @@ class ModelFlags(BaseModel):
     kind: Kind | None = Field(None, description="Unset: what the model's files say.")
     revision: str | None = Field(None, description="A branch, tag or commit on the hub.")
     device: str | None = Field(None, description="cpu, cuda or cuda:N. Unset: a GPU if there is one.")
+    tensor_parallel: PositiveInt = Field(
+        1, description="Split the model over this many GPUs, from --device on; on a CPU, processes. Unset: 1."
+    )
     dtype: Dtype | None = Field(
         None, description="Unset: the checkpoint's, or float32 on a CPU that lacks that type."
     )

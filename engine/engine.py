@@ -11,11 +11,12 @@ import torch
 from .backends import build_stepper
 from .kernels import choose_kernels, choose_steady, reproducing_is_cheap
 from .kernels.interface import Kernels
-from .loading.devices import settle_memory
+from .loading.devices import claim_device, settle_memory
 from .loading.loader import Loaded, load, packed_only
 from .loading.tokenizer_files import saved_files
 from .model_info import EngineOptions, ModelError, ModelInfo
 from .networks.steps import Obstacle
+from .parallel.ranks import Ranks
 from .pictures import Picture
 from .requests import Failed, Request, Result, Stats
 from .scheduling.admission import refusal
@@ -28,7 +29,7 @@ _LEAST_TEMPERATURE = 1e-6  # below this, dividing by it overflows, and the draw 
 
 
 class Engine:
-    """One model on one device. Use it from one thread."""
+    """One model on one device, or split over several. Use it from one thread."""
 
     def __init__(self, loaded: Loaded, options: EngineOptions, kernels: Kernels | None = None) -> None:
         device, dtype, reproducible = (
@@ -40,6 +41,8 @@ class Engine:
             reproducible = (
                 not kernels and loaded.info.backend == "packed" and reproducing_is_cheap(device, dtype)
             )
+        if loaded.ranks:
+            loaded.ranks.in_order = reproducible
         kernels = kernels or choose_kernels(device, dtype, reproducible, loaded.info.quantize)
         steady = choose_steady(device, dtype) if reproducible else None
         self.tokenizer = loaded.tokenizer
@@ -61,9 +64,14 @@ class Engine:
         self._steps = self._prompt_tokens = self._cached_tokens = 0
 
     @classmethod
-    def load(cls, options: EngineOptions, kernels: Kernels | None = None) -> "Engine":
+    def load(
+        cls, options: EngineOptions, kernels: Kernels | None = None, ranks: Ranks | None = None
+    ) -> "Engine":
+        if options.tensor_parallel > 1 and not ranks:  # every rank builds an engine, and this one steps them
+            ranks = Ranks.start(options.tensor_parallel, claim_device(options.device))
+            return ranks.everywhere(cls.load, options, kernels, ranks)
         try:
-            return cls(load(options), options, kernels)
+            return cls(load(options, ranks), options, kernels)
         except Obstacle as obstacle:
             if options.backend == "packed" or packed_only(options):
                 raise ModelError(f"{options.model} cannot use the packed back end: {obstacle}") from obstacle

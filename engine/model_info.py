@@ -26,6 +26,7 @@ class EngineOptions:
     kind: Kind | None = None
     revision: str | None = None
     device: str | None = None
+    tensor_parallel: int = 1  # ranks that it is split over: GPUs from `device` on, or processes on a CPU
     dtype: Dtype | None = None
     quantize: Quantization | None = None
     reproducible: bool | None = None  # results have the same bits whatever the batch

@@ -11,6 +11,7 @@ import torch
 from ..adapters.lora import held_bytes
 from ..cache import memory
 from ..cache.cache import Cache
+from ..cache.layout import Memory
 from ..cache.memory import Limits, Room
 from ..kernels.checked import describe
 from ..kernels.interface import Kernels
@@ -64,6 +65,9 @@ class Packed:
                     outputs._replace(hidden=outputs.hidden.float()) if pools else outputs, own.plain
                 )
         self._images.check(self._model, own.plain)
+        self._ranks = loaded.ranks
+        if self._ranks:
+            self._model = self._model.split_over(self._ranks)
 
     def start(
         self, options: EngineOptions, samplers: Mapping[str | None, Sampler]
@@ -92,7 +96,7 @@ class Packed:
     def _start_whole(self, options: EngineOptions, names: list[str | None]) -> Stepper:
         model, limits = self._model, step_limits("whole", self._model.device, options)
         poolers = {name: head for name in names if isinstance(head := self._heads[name].head, Pooler)}
-        memories = model.layout.allocate(0, 0, model.device)
+        memories = self._allocate(Room(0, 0))
         forward = functools.partial(
             pool_whole, lambda rows, read: model.forward_whole(rows, memories, read), poolers
         )
@@ -108,12 +112,14 @@ class Packed:
         viewer, run_tokens = self._images.viewer, self._images.run_tokens
         held = self._weight_bytes + (viewer.device_bytes if viewer else 0)
         room = memory.measure_room(layout, self._config, info, options, limits, held, model.device)
+        if self._ranks:  # one scheduler places every rank's pages
+            room = Room(*map(min, *self._ranks.exchange(room)))
         limits = limits._replace(sequences=min(limits.sequences, room.states or limits.sequences))
         widest = limits._replace(step_tokens=max(limits.step_tokens, run_tokens))
         info = replace(
             info, max_length=memory.fit_length(info.max_length, layout, room.pages, widest, options)
         )
-        runner = Runner(model, layout.allocate(*room, model.device), limits.sequences, viewer)
+        runner = Runner(model, self._allocate(room), limits.sequences, viewer)
         log.info(
             "the cache holds %d tokens and %d recurrent states in %.1f GiB",
             room.pages // len(layout.tables) * layout.page_size,
@@ -126,6 +132,10 @@ class Packed:
         memory.hold_step(self._config, info, limits, model.device)
         scheduler = _scheduler(model, room, limits, run_tokens)
         return PagedStepper(scheduler, runner, readers, overlap=on_gpu), info.max_length
+
+    def _allocate(self, room: Room) -> list[Memory]:
+        memories = self._model.layout.allocate(*room, self._model.device)
+        return self._ranks.common(memories) if self._ranks else memories
 
 
 def add_graphs(

@@ -18,6 +18,7 @@ from ..networks.families import Family, short_length, text_body
 from ..networks.hooked import Hooked
 from ..networks.shown import TEXT, Shown
 from ..networks.steps import Network, Obstacle, PackedStep, survey
+from ..parallel.ranks import Ranks
 from ..requests import Request
 from .packing import Numbers, Tilings, choose_tilings, pack_whole, send
 
@@ -61,6 +62,11 @@ class PackedModel:
 
     def steadied(self, steady: Steady) -> Self:
         return replace(self, network=steady.around(self.network)) if self.hooked else self
+
+    def split_over(self, ranks: Ranks) -> Self:
+        """Rank 0 then sends each step to the others, which a graph could not."""
+        network, kernels = ranks.mirrored(self.network), ranks.common(self.kernels)
+        return replace(self, network=network, kernels=kernels, capturable=False)
 
     def forward(
         self,

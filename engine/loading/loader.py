@@ -12,6 +12,7 @@ from ..adapters.stored import Stored
 from ..model_info import Backend, EngineOptions, Kind, ModelError, ModelInfo
 from ..networks.families import packing_obstacle
 from ..networks.heads import Pooler
+from ..parallel.ranks import Ranks
 from ..sampling.rules import Rules
 from . import checkpoint, digest, generation, labels
 from .adapted import adapted_model, adapter_options, read_stored
@@ -19,6 +20,7 @@ from .devices import announce, claim_device, default_dtype
 from .files import ModelFiles
 from .recipe import IMAGE_TEXT, Recipe, read_recipe
 from .sight import Sight, read_sight
+from .slices import load_slice, needs_whole_vocabulary
 from .transformer import read_transformer
 from .weights import check_quantisation, load_weights, stated_dtype, stored_dtype
 
@@ -37,6 +39,7 @@ class Loaded:
     label_ids: tuple[int, ...] = ()  # tokens whose logits it can give without computing the others
     sight: Sight = field(default_factory=Sight)
     adapters: Mapping[str, "Loaded"] = field(default_factory=dict)  # which share most of its tensors
+    ranks: Ranks | None = None  # with these, `model` has only this rank's slice of the weights
 
     @property
     def models(self) -> dict[str | None, "Loaded"]:
@@ -59,20 +62,24 @@ class Described:
     adapters: Mapping[str, "Described"] = field(default_factory=dict)  # those of `EngineOptions.lora`
 
 
-def load(options: EngineOptions) -> Loaded:
-    device = claim_device(options.device)
+def load(options: EngineOptions, ranks: Ranks | None = None) -> Loaded:
+    device = claim_device(str(ranks.device) if ranks else options.device)
     served = describe(options, device)
     found = served.base or served
     info = found.info
     if not (options.dtype or stated_dtype(found.config)):
         info = replace(info, dtype=default_dtype(stored_dtype(found.files), device))
     announce(options.model, device, info.dtype)
-    model = load_weights(
-        found.files, found.config, found.recipe, info.dtype, options.ignore_weights, quantize=options.quantize
-    )
+    source = (found.files, found.config, found.recipe, info.dtype)
+    if ranks:
+        models = (found, served, *served.adapters.values())
+        whole = any(needs_whole_vocabulary(each.recipe, each.stored, found.recipe) for each in models)
+        model = load_slice(*source, options, ranks, whole)
+    else:
+        model = load_weights(*source, options.ignore_weights, quantize=options.quantize)
     model = model.to(device)
     adapters = {name: _loaded(own, model, info, False) for name, own in served.adapters.items()}
-    return replace(_loaded(served, model, info, not adapters), adapters=adapters)
+    return replace(_loaded(served, model, info, not adapters), adapters=adapters, ranks=ranks)
 
 
 def _loaded(found: Described, model: Any, info: ModelInfo, alone: bool) -> Loaded:
@@ -152,6 +159,8 @@ def _describe(
 
 def packed_only(options: EngineOptions) -> str | None:
     """A flag among the options that the padded back end cannot honour."""
+    if options.tensor_parallel > 1:
+        return "--tensor-parallel"
     if options.quantize == "int8":
         return "--quantize int8"
     return "--reproducible" if options.reproducible else None
