@@ -10,7 +10,7 @@ from transformers.integrations.moe import _default_apply_gate
 from transformers.pytorch_utils import Conv1D
 
 from ..adapters.products import mixture_of
-from ..kernels.interface import Experts, Gate, Kernels, Mixture, Norm
+from ..kernels.interface import Experts, Gate, Kernels, Mixture, Norm, Product
 from ..kernels.quantised import joined
 from ..kernels.steady import unwatched
 from .likeness import is_like
@@ -43,7 +43,7 @@ def _replacement(module: Any, kernels: Kernels, now: Now) -> nn.Module | None:
     if is_like(module, "phi3.Phi3MLP") and (gate := gate_of(module.activation_fn)):
         return _GatedMlp(kernels, (module.gate_up_proj,), gate, module.down_proj)
     if hasattr(module, "is_concatenated"):
-        return _Mixture(mixture_of(kernels, _experts_of(module), module))
+        return _Mixture(mixture_of(kernels, _experts_of(module), module), getattr(module, "finish", None))
     if is_like(module, "qwen3_5.Qwen3_5GatedDeltaNet"):
         return GatedDelta(module, kernels, now)
     if is_like(module, "nemotron_h.NemotronHMamba2Mixer"):
@@ -127,12 +127,14 @@ class _GatedMlp(nn.Module):
 
 
 class _Mixture(nn.Module):
-    def __init__(self, mixture: Mixture) -> None:
+    def __init__(self, mixture: Mixture, finish: Product | None) -> None:
         super().__init__()
         self._mixture = mixture
+        self._finish = finish  # sums the ranks' parts, if the experts are split
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return self._mixture(hidden_states, top_k_index, top_k_weights)
+        out = self._mixture(hidden_states, top_k_index, top_k_weights)
+        return self._finish(out) if self._finish else out
 
 
 class _LongRope(nn.Module):
