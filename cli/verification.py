@@ -24,8 +24,8 @@ def verify(options: EngineOptions, inputs: Sequence[str | list[dict[str, Any]]] 
         raise InputError(f"A row cannot be verified: {error}") from None
 
 
-def _translator(options: EngineOptions, engine: Engine) -> Translate:
-    info, files = engine.info, engine.tokenizer_files()
+def _translator(options: EngineOptions, engine: Engine, adapter: str | None = None) -> Translate:
+    info, files = engine.adapters[adapter] if adapter else engine.info, engine.tokenizer_files(adapter)
     translator = Translator(options.model, info, files, max_n=1, trust_remote_code=options.trust_remote_code)
 
     def translate(row: Row) -> Request:
