@@ -6,21 +6,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from transformers import AttentionInterface
 
+from ..kernels import cpu
 from ..kernels.fusing import side_by_side
-from ..kernels.interface import Attention, Kernels, Norm, StepTokens, Tiling
+from ..kernels.interface import Attention, Gate, Kernels, Norm, StepTokens, Tiling
 from ..kernels.tiles import prompt_tiles
 from ..networks.hooked import by_token
+from ..networks.swaps import gate_of
 
 _ATTENTION = "batchyard_tower"  # transformers builds no mask for it, and pieces have no padding
+_GELU = Gate("gelu_pytorch_tanh")
 
 
 def swap_tower(parts: list[Any], kernels: Kernels, borrowed: bool) -> None:
     """The first part is the one with attention. Weights that are `borrowed` are not packed a second time."""
     tower = parts[0]
     for part in parts:
-        _swap(part, kernels, tower.device.type == "cpu" and not borrowed)
+        _swap(part, kernels, tower.dtype, tower.device.type == "cpu" and not borrowed)
     if tower.device.type != "cpu":
         return
     config = tower.config
@@ -41,7 +45,7 @@ def swap_tower(parts: list[Any], kernels: Kernels, borrowed: bool) -> None:
     config._attn_implementation = _ATTENTION
 
 
-def _swap(parent: nn.Module, kernels: Kernels, packs: bool) -> None:
+def _swap(parent: nn.Module, kernels: Kernels, dtype: torch.dtype, packs: bool) -> None:
     for name in [name for name, _ in parent.named_children()]:
         module = getattr(parent, name)
         if isinstance(module, nn.Conv2d | nn.Conv3d):
@@ -50,8 +54,10 @@ def _swap(parent: nn.Module, kernels: Kernels, packs: bool) -> None:
             setattr(parent, name, _Product(module.weight.data, module.bias, kernels))
         elif packs and type(module) is nn.LayerNorm:
             setattr(parent, name, _LayerNorm(module, kernels))
+        elif packs and gate_of(module) == _GELU and not cpu.obstacle(dtype):
+            module.forward = functools.partial(cpu.STEADY[functional.gelu], approximate="tanh")
         else:
-            _swap(module, kernels, packs)
+            _swap(module, kernels, dtype, packs)
 
 
 class _Product(nn.Module):
