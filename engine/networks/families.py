@@ -87,8 +87,6 @@ def packing_obstacle(config: Any, generates: bool) -> str | None:
     family, text = family_of(config), config.get_text_config()
     if family is None:
         return f"{config.model_type} is neither a decoder nor one of the packed encoders"
-    if any(getattr(part, "quantization_config", None) for part in (config, text)):
-        return "its weights are quantised"
     if short_length(config) and not family.restarts:
         return "its RoPE depends on the longest row of the batch"
     if getattr(text, "is_decoder", False) and not family.causal:

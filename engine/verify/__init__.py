@@ -17,6 +17,7 @@ from ..model_info import Dtype, EngineOptions, ModelError, ModelInfo
 from ..requests import Failed, Generated, Pooled, Request, Result, Sampling
 from ..vision.preparing import Preparer
 from .checks import Check, Outcome, quantizing_costs, same_answers, same_ids
+from .multiplied import multiplied_out, unrounded
 from .reference import Expected, load_reference
 from .rows import LONGEST_WINDOW, NEW_TOKENS, Row, built_in, windows_of
 
@@ -55,14 +56,19 @@ def verify(
     A quantised model is checked with its own weights first, so that a fault cannot pass for rounding.
     """
     translator = translator or _plain_translator
-    report = _verify(replace(options, quantize=None), rows, translator)
-    if not options.quantize:
+    report = _verify(exact := unrounded(options), rows, translator)
+    if exact == options:
         return report
     gc.collect()
-    return replace(report, checks=report.checks + _verify(options, rows, translator).checks)
+    return replace(report, checks=report.checks + _verify(options, rows, translator, rounds=True).checks)
 
 
-def _verify(options: EngineOptions, rows: Sequence[Row], translator: Callable[[Engine], Translate]) -> Report:
+def _verify(
+    options: EngineOptions,
+    rows: Sequence[Row],
+    translator: Callable[[Engine], Translate],
+    rounds: bool = False,
+) -> Report:
     trial = _run_engine(options, rows, translator)
     names = [f"row {number + 1}" for number in range(len(rows))]
     names += [f"built-in row {number + 1}" for number in range(len(trial.rows) - len(rows))]
@@ -79,15 +85,15 @@ def _verify(options: EngineOptions, rows: Sequence[Row], translator: Callable[[E
                 raise ModelError(f"{names[index]} cannot be verified: {result.message}")
 
     asked = [(index, r.choices[0].token_ids if isinstance(r, Generated) else ()) for _, index, r in runs]
-    exact = _run_reference(options, trial, "float32", asked)
-    rounded = (
-        exact if trial.info.dtype == "float32" else _run_reference(options, trial, trial.info.dtype, asked)
-    )
+    with multiplied_out(options) as plain:
+        exact = _run_reference(plain, trial, "float32", asked)
+        dtype = trial.info.dtype
+        rounded = exact if dtype == "float32" else _run_reference(plain, trial, dtype, asked)
     outcomes = [
         Outcome(place, result, *two) for (place, _, result), *two in zip(runs, exact, rounded, strict=True)
     ]
 
-    if options.quantize:
+    if rounds:
         return Report(quantizing_costs(trial.info.kind, outcomes), trial.reach)
     ids, own = [request.token_ids for request in trial.requests], len(rows)
     checks = [same_ids("same input ids", ids[:own], outcomes[:own])] if rows else []
