@@ -41,7 +41,9 @@ class Decoder:
     ) -> None:
         config = body.config
         self._kernels = kernels
-        self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
+        first = body.layers[0].self_attn  # a rank of a split model has only some of the heads
+        self._heads, self._kv_heads = (len(p.weight) // first.head_dim for p in (first.q_proj, first.k_proj))
+        del first
         self._embed = body.embed_tokens
         if isinstance(body.rotary_emb.rope_type, dict):  # windowed and full layers rotate at different rates
             tables = {kind: _angles(body, max_length, kind) for kind in set(config.layer_types)}
