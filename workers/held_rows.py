@@ -1,4 +1,4 @@
-"""The rows that a worker holds, whatever shard or job they come from, and the engine that they go through.
+"""The rows that a worker holds, of whatever shard, job or adapter, and the engine that they go through.
 
 One thread tokenizes rows ahead of the engine, and another turns its results into outcomes. Neither uses SQL.
 """
@@ -9,9 +9,9 @@ import logging
 import threading
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
-from ..engine.model_info import ModelError
 from ..engine.pictures import Picture
 from ..engine.requests import Request, Result
 from ..protocol.errors import RequestError
@@ -43,14 +43,19 @@ class HeldRows:
         translator: Translator,
         engine: EngineProcess,
         start_engine: Callable[[], EngineProcess],
+        adapters: Mapping[str, Translator] | None = None,
     ) -> None:
         assert engine.started is not None
         self.engine = engine
-        self.engine_restarts = 0
+        self.engine_restarts = self._checked_restarts = 0
         self.room = 2 * engine.stats.capacity  # sequences: one batch running and one ready behind it
         self.news = threading.Event()  # there are outcomes or crashed leases to take
-        self._info = info = engine.started.info
+        self._started, info = engine.started, engine.started.info
         self.workshop = Workshop(settings, translator, info.max_length, info.encoder_decoder)
+        self._adapted = {
+            name: replace(self.workshop, translator=own, max_length=self._started.of(name).info.max_length)
+            for name, own in (adapters or {}).items()
+        }
         self._settings = settings
         self._start_engine = start_engine
         self._numbers = itertools.count()
@@ -136,9 +141,10 @@ class HeldRows:
             if self._closed:
                 return
         self._busy_since["prepare"] = time.monotonic()
-        begun = self.workshop.begin(taken, IMAGES_AT_ONCE if self._info.image_placeholder else None)
+        workshop, info = self._workshop_of(taken[0][0]), self._started.of(taken[0][0].model).info
+        begun = workshop.begin(taken, IMAGES_AT_ONCE if info.image_placeholder else None)
         done = [
-            self.workshop.finish(each) if isinstance(each, RowWork) and not each.requests else each
+            workshop.finish(each) if isinstance(each, RowWork) and not each.requests else each
             for each in begun
         ]
         del self._busy_since["prepare"]
@@ -150,6 +156,9 @@ class HeldRows:
             self._settle([each for each in done if isinstance(each, Outcome)])
             self._feed()
 
+    def _workshop_of(self, lease: Lease) -> Workshop:
+        return self._adapted.get(lease.model, self.workshop)
+
     def _next_rows(self) -> list[tuple[Lease, Leased]]:
         """Owners by the age of their first leases, so that nobody's priorities put off another's rows."""
         taken: list[tuple[Lease, Leased]] = []
@@ -160,6 +169,8 @@ class HeldRows:
             )
             tier, _, _, lease = self._waiting[owner][0]
             if (self._ready and tier >= self._ready[0][0]) or (taken and tier > taken[0][0].shard.tier):
+                break
+            if taken and lease.model != taken[0][0].model:  # a group has one translator
                 break
             while lease.rows and len(taken) < GROUP_ROWS and size < GROUP_BYTES:
                 taken.append((lease, leased := lease.rows.popleft()))
@@ -197,10 +208,12 @@ class HeldRows:
             self._load["sequences"] += work.sequences
             self._load["bytes"] += expected
             work.unanswered = len(work.requests)
+            adapter = work.lease.model if self._adapted and work.lease.model in self._adapted else None
             for request in work.requests:
                 key = next(self._numbers)
                 work.results[key], self._by_key[key] = None, work
-                orders.append((key, request, tier == CALL_TIER))
+                adapted = replace(request, adapter=adapter) if adapter else request
+                orders.append((key, adapted, tier == CALL_TIER))
         if orders:
             self.engine.send(orders)
         if not self._ready or orders:
@@ -224,16 +237,17 @@ class HeldRows:
             if self.engine.started is None:
                 raise  # no row is to blame for a crash while loading
             return self._recover(lost)
-        if self.engine.started and self.engine.started.info.fingerprint != self._info.fingerprint:
-            raise ModelError("the model's files changed while it was being served; start the worker again")
-        if self.engine.started and self.engine.started.info.max_length < self._info.max_length:
-            raise ModelError("the engine came back with less memory than it had; start the worker again")
+        if self.engine.started and self.engine_restarts > self._checked_restarts:
+            self._started.check_successor(self.engine.started)
+            self._checked_restarts = self.engine_restarts
         with self._changed:
             answered = deque(self._note(results))
             self._feed()
         del results
         self._busy_since["finish"] = time.monotonic()
-        outcomes = [self.workshop.finish(answered.popleft()) for _ in range(len(answered))]
+        outcomes = [
+            self._workshop_of(answered[0].lease).finish(answered.popleft()) for _ in range(len(answered))
+        ]
         del self._busy_since["finish"]
         if outcomes or not self._running:  # with no row running, the time went on rows that were dropped
             _charge(outcomes, self.engine.times)
