@@ -51,12 +51,13 @@ def _progress(database: Database, job: Job, served: Sequence[Model]) -> Progress
 
 
 def _obstacle(database: Database, job: Job, served: Sequence[Model]) -> str | None:
-    for model in served:
-        if (pinned := job.provenance.get(model.name)) is None:
-            continue
-        if not model.live_workers:
+    own = [model for model in served if model.name in job.provenance]
+    for model in sorted(own, key=lambda model: not model.load_error):
+        if model.load_error and not model.live_workers:
+            return f"{model.name} could not be loaded: {model.load_error}. The job waits for another try."
+        if not model.ready:
             return f"No worker is live for {model.name}. The job waits until one starts."
-        longest = model.info.max_length
+        longest, pinned = model.info.max_length, job.provenance[model.name]
         if (
             longest < pinned["max_length"]
             and shards.lengths_needed(database, job).get(model.name, 0) > longest
@@ -65,7 +66,11 @@ def _obstacle(database: Database, job: Job, served: Sequence[Model]) -> str | No
                 f"Some rows need more than the {longest:,} tokens that {model.name}'s live workers hold. "
                 f"They wait for one that holds more; the job began with {pinned['max_length']:,}."
             )
-    return None
+    if not own or any(model.live_workers for model in own):
+        return None
+    if loading := [model.name for model in own if model.loading_workers]:
+        return f"A worker is loading {loading[0]}."
+    return f"The job waits for a worker to load {' or '.join(model.name for model in own)}."
 
 
 def _usage(tally: Tally) -> JobUsage:
