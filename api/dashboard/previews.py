@@ -17,6 +17,7 @@ from ...protocol.errors import RequestError, printable
 from ...protocol.jobs import FILE_OPTIONS, JobRequest, RetryRequest
 from ...protocol.resources import ApiObject, WholeList
 from ...protocol.warnings import JobWarning, Warnings
+from ...rows.images import ATTACHED
 from ...rows.lines import Row
 from ...rows.parsing import parse_row
 from ...rows.results import placed
@@ -137,7 +138,8 @@ def _preview(
         columns: dict[str, Any] = {}
         body = fault = None
         try:
-            columns = strict_json.load_own(read_object(found.row, found.source.column_storage, settings)[1])
+            stored = strict_json.load_own(read_object(found.row, found.source.column_storage, settings)[1])
+            columns = {name: cell for name, cell in stored.items() if not name.startswith(ATTACHED)}
             body = _request(settings, found, spec, flow, warnings) if spec else None
         except RequestError as error:
             fault = printable(error.message)

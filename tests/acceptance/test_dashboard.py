@@ -3,11 +3,12 @@
 import json
 import re
 
-from batchyard.store import keys
+from batchyard.store import keys, models
 from playwright.sync_api import expect
 from support.browser import MARKUP, card, running, sign_in, visiting
 from support.local_api import jsonl
 from support.staged import generate, score
+from support.stand_in import StandIn, tokenizer_files
 
 TOWNS = ("id,town\n" + "".join(f"{number},Town {number}\n" for number in range(30))).encode()
 SEED = 12345678901234567
@@ -246,6 +247,8 @@ def test_an_upload_that_failed_is_sent_again(page, site):
         new_job(page)
         expect(page.get_by_text("towns.csv was not uploaded.")).to_be_visible()
     assert started(page, site, "Dry run")["dry_run"]
+    page.goto(f"#/again/{jobs(site)[0]['id']}")
+    assert not started(page, site)["dry_run"]
 
 
 def test_a_trial_gives_an_estimate_and_then_the_whole_job_gives_its_answers(page, site):
@@ -284,7 +287,7 @@ def test_the_form_takes_labels_or_a_schema(page, site):
     button(page, "Start job").click()
     expect(page.get_by_role("alert")).to_contain_text("JSON schema: this is not JSON")
     field(page, "JSON schema").fill(json.dumps(SCHEMA))
-    job = started(page, site, "Dry run")
+    job = started(page, site)
     assert (job["schema"], job["labels"], job["params"]) == (SCHEMA, None, {"temperature": 1})
 
 
@@ -292,7 +295,7 @@ def test_stages_are_put_together_one_by_one_or_as_json(page, site):
     ready_job(page)
     field(page, "Each row goes to").select_option("stages")
     for op in ("generate", "best", "score"):
-        field(page, "Add a stage").select_option(op)
+        button(page, op).click()
     button(page, "Move up").last.click()
     typed = {"Template": "{town}", "Params": "n=3", "Prompt": "{city}", "Response": "{output}", "By": "score"}
     for label, text in typed.items():
@@ -372,9 +375,9 @@ def test_run_again_repeats_every_option_of_any_kind_of_job(page, site):
         return {name: value for name, value in job.items() if not own.fullmatch(name)} | {"stages": stages}
 
     for changes in EARLIER:
-        earlier = site.get(f"/v1/jobs/{site.submit(**common | changes, dry_run=True)}")
+        earlier = site.get(f"/v1/jobs/{site.submit(**common | changes)}")
         page.goto(f"#/again/{earlier['id']}")
-        assert options(started(page, site)) == options(earlier) | {"dry_run": False}
+        assert options(started(page, site)) == options(earlier)
 
 
 def test_run_again_asks_for_rows_that_are_in_no_file(page, site):
@@ -403,6 +406,14 @@ def test_users_text_stays_text_and_fits_a_phone(page, site):
     button(page, f"{{{MARKUP}}}").click()
     expect(card(page, "What the model gets")).to_contain_text(row[MARKUP])
     assert_plain_and_narrow()
+
+
+def test_a_model_that_is_not_loaded_is_offered_and_its_job_waits(page, site):
+    models.register(site.database, "resting", StandIn().info, tokenizer_files())
+    ready_job(page)
+    expect(field(page, "Model")).to_have_value("chat")
+    field(page, "Model").select_option(label="resting (generation, no live worker)")
+    assert "resting" in started(page, site)["progress"]["notice"]
 
 
 def test_a_form_that_is_opened_while_the_models_load_fills(browser, tmp_path):

@@ -116,3 +116,11 @@ def test_jobs_are_found_by_any_text_as_it_was_typed(api):
     assert found(model="embed", status=done["status"]) == ["vectors"]
     assert found(model="embed", status="cancelled") == []
     assert refusal(api.get("/v1/jobs?status=done"))["param"] == "status"
+
+
+def test_the_list_narrows_to_jobs_with_any_failure(api):
+    api.ran()
+    with_bad_row = api.ran(inputs=[{"prompt": "Hello"}, {"nothing": 1}])
+    refused = api.ran(input_file_id=api.upload(b""))
+    found = api.get("/v1/jobs", params={"has_failures": True}).json()["data"]
+    assert [job["id"] for job in found] == [refused["id"], with_bad_row["id"]]

@@ -52,7 +52,7 @@ export function jobOptions(schemas, isRetry) {
     }),
     image_column: field("word", "image_column", "Image column", {
       list: "columns",
-      hint: "For a model that sees.",
+      hint: "Of image bytes or data: URLs, for a model that takes them.",
     }),
     system: field("text", "system", "System message"),
     labels: field("names", "labels", "Labels", {
@@ -106,7 +106,7 @@ export function jobOptions(schemas, isRetry) {
   });
 
   const columns = html("div");
-  const prompt = html("div.stack", options.template.node, side(options.input_column, options.image_column));
+  const prompt = html("div.stack", options.template.node, options.input_column.node);
   const system = html("div.stack.close", options.system.node, fillsSystem.node);
   const sampling = html(
     "div.stack",
@@ -116,7 +116,8 @@ export function jobOptions(schemas, isRetry) {
   const chunking = html("div.stack.close", side(options.chunk, options.overlap), options.pool.node);
   const more = folded(
     "More options",
-    side(options.id_column, options.priority, options.completion_window),
+    side(options.image_column, options.id_column),
+    side(options.priority, options.completion_window),
     options.webhook_url.node,
     otherOptions.node,
   );
@@ -148,7 +149,7 @@ export function jobOptions(schemas, isRetry) {
     showIf(!staged, options.model.node, prompt);
     showIf(kind === "generation" && !decides, sampling);
     showIf(!isRetry, options.name.node, more);
-    showIf(!isRetry && kind === "generation", answer.node, options.image_column.node);
+    showIf(!isRetry && kind === "generation", answer.node);
     showIf(!isRetry && kind === "embedding", chunking);
     showIf(!isRetry && (kind === "reward" || (kind === "generation" && !decides)), system);
     showIf(options.system.control.value, fillsSystem.node);

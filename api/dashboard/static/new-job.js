@@ -109,12 +109,13 @@ function jobForm(mode, earlier, known, address) {
   });
 
   const left = earlier && earlier.request_counts.total - earlier.request_counts.completed;
+  const retry = left > 0 ? `Retry ${plural(left, "row")}` : "Retry"; // its file may not have been counted
   const [problem, status, trialCard] = [html("div"), html("div"), html("div")];
   const buttons = html(
     "fieldset.stack",
     html(
       "div.row.actions",
-      html("button.primary", { value: "start" }, isRetry ? `Retry ${plural(left, "row")}` : "Start job"),
+      html("button.primary", { value: "start" }, isRetry ? retry : "Start job"),
       !isRetry && [
         html(
           "span.row.close",
@@ -248,6 +249,7 @@ function jobForm(mode, earlier, known, address) {
       .catch((error) => refuse(error, action));
     [buttons.disabled, starting] = [false, starting - 1];
     update(status);
+    if (document.activeElement === document.body) event.submitter.focus({ preventScroll: true });
   }
 
   async function fill(models) {

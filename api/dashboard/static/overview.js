@@ -6,23 +6,30 @@ import { count, moment, short, words } from "./format.js";
 import { jobList } from "./job-list.js";
 import { modelState } from "./models.js";
 
+const MODELS_ON_TOP = 3; // more would push the jobs out of sight
+
 export function overviewPage(after) {
-  const [modelCards, jobs, workersPlace] = [html("div.columns.models"), jobList(after), html("div.last")];
+  const [top, jobs, bottom] = [html("div.columns.models"), jobList(after), html("div.stack.last")];
   async function refresh() {
     const [models, workers] = await Promise.all([get("models"), get("workers")]);
     const live = workers.data.filter((worker) => worker.live);
     await jobs.refresh(models.data);
+    const cards = models.data
+      .toSorted((a, b) => !a.live_workers - !b.live_workers)
+      .map((model) => modelCard(model, live, workers.backlog));
+    update(top, cards.slice(0, MODELS_ON_TOP));
     update(
-      modelCards,
-      models.data.map((model) => modelCard(model, live, workers.backlog)),
+      bottom,
+      html("div.columns.models", cards.slice(MODELS_ON_TOP)),
+      live.length > 0 && workersCard(live),
     );
-    update(workersPlace, live.length > 0 && workersCard(live));
   }
-  return { node: html("div.stack", modelCards, jobs.node, workersPlace), refresh };
+  return { node: html("div.stack", top, jobs.node, bottom), refresh };
 }
 
 function modelCard(model, live, backlog) {
   const workers = live.filter((worker) => worker.model === model.id);
+  const speed = workers.reduce((sum, worker) => sum + worker.stats.tokens_per_second, 0);
   return html(
     "section.card",
     html("h2", model.id),
@@ -35,7 +42,7 @@ function modelCard(model, live, backlog) {
     model.load_error && html("p.notice.bad", model.load_error),
     list("figures", [
       ["Backlog, rows", count(backlog.find((entry) => entry.model === model.id)?.rows ?? 0)],
-      ["Tokens a second", short(workers.reduce((sum, worker) => sum + worker.stats.tokens_per_second, 0))],
+      ["Tokens a second", model.base ? null : short(speed)],
     ]),
   );
 }

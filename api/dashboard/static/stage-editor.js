@@ -73,7 +73,8 @@ export function stageEditor(schemas) {
     Object.entries(mapping).map(([op, path]) => [op, schemas[path.split("/").at(-1)]]),
   );
   const order = [...new Set([...Object.keys(MODEL_KINDS), ...operations.keys()])];
-  const adder = choice(null, "Add a stage", [["", "Choose…"], ...order.map((op) => [op, op])]);
+  const addButton = (op) => html("button.add", { type: "button", onclick: () => add(op) }, op);
+  const adder = html("div.row.close", html("small", "Add a stage"), order.map(addButton));
   const text = field("json", "stages", "Stages, as JSON", {
     rows: 10,
     hint: "A file for --stages can hold the same.",
@@ -81,7 +82,7 @@ export function stageEditor(schemas) {
   const list = html("ol.stack");
   const toggle = html("button", { type: "button" }, "Edit as JSON");
   const problem = html("p.notice.bad", { role: "alert", hidden: true });
-  const node = html("div.stack", list, adder.node, text.node, problem, html("div", toggle));
+  const node = html("div.stack", list, adder, text.node, problem, html("div", toggle));
   const boxes = new WeakMap();
   let models = [];
   text.node.hidden = true;
@@ -107,12 +108,12 @@ export function stageEditor(schemas) {
     list.replaceChildren(...(stages ?? []).map(boxFor));
   }
 
-  adder.control.onchange = () => {
-    list.append(boxFor({ op: adder.read() }));
-    adder.write(null);
+  function add(op) {
+    list.append(boxFor({ op }));
     list.lastChild.querySelector("input, textarea").focus();
     changed();
-  };
+  }
+
   list.onclick = ({ target }) => {
     if (!target.matches("button")) return;
     const box = target.closest("li");
@@ -129,7 +130,7 @@ export function stageEditor(schemas) {
     } catch (error) {
       return Object.assign(problem, { hidden: false, textContent: error.message });
     }
-    [problem.hidden, list.hidden, adder.node.hidden, text.node.hidden] = [true, toText, toText, !toText];
+    [problem.hidden, list.hidden, adder.hidden, text.node.hidden] = [true, toText, toText, !toText];
     toggle.textContent = toText ? "Edit one by one" : "Edit as JSON";
   };
 
@@ -138,7 +139,7 @@ export function stageEditor(schemas) {
     write,
     read() {
       const stages = values();
-      if (stages.length === 0) throw new Mistake("Add a stage.", adder.control);
+      if (stages.length === 0) throw new Mistake("Add a stage.");
       return stages;
     },
     offer(served) {

@@ -6,7 +6,7 @@ import { Mistake } from "./fields.js";
 import { plural } from "./format.js";
 
 const FORMATS =
-  "JSONL, JSON, CSV, TSV, xlsx, Parquet or Arrow, perhaps .gz or .zst. Several files make one job.";
+  "Choose or drop JSONL, JSON, CSV, TSV, xlsx, Parquet or Arrow, perhaps .gz or .zst. Several files make one job.";
 
 const size = (bytes) => {
   const power = Math.min(Math.floor(Math.log10(bytes || 1) / 3), 3);
@@ -26,13 +26,14 @@ export function uploads(onChange) {
   say(html("small", FORMATS));
 
   function choose() {
-    if (!control.files.length) return; // the dialog was cancelled
+    if (!control.files.length) return;
     chosen.stop?.abort();
     if (!chosen.used) for (const id of chosen.ids) call("DELETE", `files/${id}`).catch(() => {}); // or it expires
     const files = [...control.files].sort((a, b) => (a.name > b.name) - (a.name < b.name));
     const title =
       files.length > 1 ? `${files[0].name} and ${plural(files.length - 1, "other")}` : files[0].name;
     chosen = { files, ids: [], title, bytes: bytesOf(files), stop: new AbortController() };
+    control.value = ""; // or choosing the same file, once it is mended, would be no change
     onChange();
     ready().catch(() => {}); // `send` has shown it
   }
