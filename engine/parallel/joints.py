@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ..kernels.cuts import Cut
 from ..kernels.steady import unwatched
 from .plans import Plan
 from .ranks import Ranks
@@ -27,7 +28,8 @@ def join(model: Any, plan: Plan, ranks: Ranks) -> None:
         table.padding_idx = None  # which only training reads, and which may be another rank's
         table.forward = ranks.mirrored(unwatched(functools.partial(_look_up, table.forward, tokens, ranks)))
     if plan.head:
-        model.set_submodule(plan.head, _Head(model.get_submodule(plan.head), ranks))
+        part = model.get_submodule(plan.head)
+        model.set_submodule(plan.head, _Head(part, ranks, part.out_features))
     for buffer in model.buffers():
         if isinstance(buffer, Tensor):  # a quantised weight has been through the plan
             buffer.data = buffer.clone()  # a view would keep its whole file mapped
@@ -42,10 +44,15 @@ def _look_up(own: Callable[[Tensor], Tensor], tokens: range, ranks: Ranks, ids: 
 class _Head(nn.Module):
     """Each rank computes its tokens' logits. What the model then does to them, rank 0 does alone."""
 
-    def __init__(self, part: nn.Linear, ranks: Ranks) -> None:
+    def __init__(self, part: nn.Linear, ranks: Ranks, tokens: int) -> None:
         super().__init__()
-        self.part, self._ranks, self._tokens = part, ranks, part.out_features
+        self.part, self._ranks, self._tokens = part, ranks, tokens
+        self.cuts: dict[str, Cut] = {}  # it is split, and its weights are its part's
         self.forward = ranks.mirrored(self._logits)
+
+    def __copy__(self) -> "_Head":
+        """An adapter's copy must run its own part, which may be the one that a kernel takes over."""
+        return _Head(self.part, self._ranks, self._tokens)
 
     def _logits(self, hidden: Tensor) -> Tensor:
         own, each = self.part(hidden), -(-self._tokens // self._ranks.size)

@@ -5,17 +5,17 @@ nothing from other ranks until its last layer, whose outputs they sum. Norms and
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from ..kernels.cuts import Cut, Inputs, Once, Outputs
 from ..kernels.quantised import Weight
 from ..model_info import ModelError
 from ..networks.families import family_of, text_body
 from ..networks.likeness import is_like
-from .cuts import Cut, Inputs, Once, Outputs
 
 # An unlisted family's attention must have the code of one of these, which treat each head apart.
 _BY_HEAD = (
@@ -138,14 +138,13 @@ class Plan:
         outputs, inputs = (2, 1) if module.is_transposed else (1, 2)
         count = module.down_proj.shape[inputs]
         inner = self._share(count, "inner columns of an expert")
-        name, ranges = "up_proj", _ranges((count, inner, 1))
+        name, halves = "up_proj", [(count, inner, 1)]
         if module.has_gate:
-            halves = [(count, inner, 1)] * 2 if module.is_concatenated else [(count, inner, 2)]
-            name, ranges = "gate_up_proj", _ranges(*halves)
+            name, halves = "gate_up_proj", halves * 2 if module.is_concatenated else [(count, inner, 2)]
         self.cuts[self._paths[module]] = {
-            name: Outputs(ranges, outputs),
-            f"{name}_bias": Outputs(ranges, 1),
-            "down_proj": Inputs(inner, inputs),
+            name: _cut(halves, outputs),
+            f"{name}_bias": _cut(halves, 1),
+            "down_proj": Inputs(inner, count, inputs),
             "down_proj_bias": Once(self._rank == 0),
         }
         self.summed.append(self._paths[module])
@@ -207,13 +206,13 @@ class Plan:
     def _outputs(self, layer: Any, *sections: "_Section") -> None:
         self._along(layer, ["weight", "bias"], *sections)
         if isinstance(layer, Conv1D):
-            self.cuts[self._paths[layer]]["weight"] = Outputs(_ranges(*sections), 1)
+            self.cuts[self._paths[layer]]["weight"] = _cut(sections, 1)
 
     def _along(self, module: Any, names: list[str], *sections: "_Section") -> None:
-        self.cuts[self._paths[module]] |= dict.fromkeys(names, Outputs(_ranges(*sections)))
+        self.cuts[self._paths[module]] |= dict.fromkeys(names, _cut(sections, 0))
 
     def _inputs(self, layer: Any, kept: range) -> None:
-        weight = Inputs(kept, 0 if isinstance(layer, Conv1D) else 1)
+        weight = Inputs(kept, len(kept) * self._size, 0 if isinstance(layer, Conv1D) else 1)
         self.cuts[self._paths[layer]] = {"weight": weight, "bias": Once(self._rank == 0)}
         self.summed.append(self._paths[layer])
 
@@ -227,12 +226,12 @@ class Plan:
 _Section = tuple[int, range, int]  # a run of a layer's outputs: its heads, this rank's, and the width of each
 
 
-def _ranges(*sections: _Section) -> tuple[range, ...]:
+def _cut(sections: Sequence[_Section], axis: int) -> Outputs:
     ranges, start = [], 0
     for count, kept, width in sections:
         ranges.append(range(start + kept.start * width, start + kept.stop * width))
         start += count * width
-    return tuple(ranges)
+    return Outputs(tuple(ranges), start, axis)
 
 
 def _scaled(heads: range, width: int) -> range:
