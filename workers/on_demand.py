@@ -184,7 +184,7 @@ class _Standby:
 
     def _fail(self, present: _Present, error: str) -> None:
         if self._terms.alone:
-            raise ModelError(error)
+            raise ModelError(f"{present.listing.name} could not be loaded: {error}")
         listing, now = present.listing, time.monotonic()
         known = self._experience(listing)
         wait = max(RETRY_SECONDS, 2 * known.retry_seconds)

@@ -59,7 +59,9 @@ def run_worker(
             return
         with (
             closing(joined.engine),
-            closing(HeldRows(settings, joined.translator, joined.engine, joined.start_engine)) as held,
+            closing(
+                HeldRows(settings, joined.translator, joined.engine, joined.start_engine, joined.adapters)
+            ) as held,
         ):
             drain = Drain(settings, database, tickets, joined.workers, held)
             _Service(settings, database, joined.workers, held, drain, stopping).run(leaves)

@@ -105,10 +105,9 @@ def _weigh(models: Models, on_gpu: bool) -> dict[str, Weights]:
     weights = {}
     for name, options in models.items():
         model = describe(options, torch.device("cpu"))
-        size = count_bytes(
-            model.files, model.config, model.recipe, options.dtype if on_gpu else model.info.dtype
-        )
-        weights[name] = Weights(size, model.info.kind == "generation")
+        dtype, ranks = (options.dtype, options.tensor_parallel) if on_gpu else (model.info.dtype, 1)
+        size = count_bytes(model.files, model.config, model.recipe, dtype, options.quantize)
+        weights[name] = Weights(size // ranks, model.info.kind == "generation")
     return weights
 
 

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import shutil
 import signal
 import sys
 from types import SimpleNamespace
@@ -17,9 +18,15 @@ import pyarrow.parquet as pq
 import pytest
 from batchyard import Client
 from datasets import Dataset
+from support.adapters import tiny_adapter
+from support.answers import Generator
 from support.commands import BATCHYARD, EXAMPLES, execute, output_of, read_rows, running, write_rows
 from support.models import tiny_model
 from support.servers import free_port
+from support.tuned import answers, tuned
+from transformers import AutoTokenizer
+
+TERSE = "{% for message in messages %}Q: {{ message.content }} A:{% endfor %}"
 
 
 @pytest.fixture(scope="module")
@@ -27,6 +34,9 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("serve")
     models = [f"chat={tiny_model()}", f"embed={tiny_model('bert', 'embedding')}"]
     models.append(f"judge={tiny_model('llama', 'reward')}")
+    terse = shutil.copytree(tiny_adapter(tiny_model(), seed=1), folder / "terse")
+    AutoTokenizer.from_pretrained(tiny_model(), chat_template=TERSE).save_pretrained(terse)
+    models += ["--lora", f"tuned={tiny_adapter(tiny_model())}", "--lora", f"terse={terse}"]
     with running(folder, *BATCHYARD, "serve", *models, "--port", 0, "--webhook-allow", "127.0.0.1") as serve:
         url = serve.wait_for_line(r"Ready. Dashboard: (\S+)")[1]
         key = output_of(execute(folder, *BATCHYARD, "keys", "create", "tester")).removesuffix("\n")
@@ -116,6 +126,22 @@ def test_models_are_listed_and_a_live_one_is_not_removed(service, call):
     listed = output_of(call("models", "list"))
     assert re.search(r"judge +reward .* float32 +packed +\d+ +1", listed)
     assert "live worker" in call("models", "remove", "judge").stderr
+
+
+def test_adapters_answer_as_peft_does_on_the_worker_of_their_base_each_with_its_own_template(service):
+    base, questions = tiny_model(), [f"What is {number} and {number}?" for number in range(4)]
+    expected = {
+        "chat": answers(Generator(base), questions, 6),
+        "tuned": answers(tuned(base, tiny_adapter(base)), questions, 6),
+        "terse": answers(tuned(base, service.folder / "terse"), questions, 6, chat_template=TERSE),
+    }
+    assert len({tuple(texts) for texts in expected.values()}) == 3
+    with Client() as client:
+        jobs = {name: client.submit(questions, model=name, max_tokens=6, temperature=0) for name in expected}
+        assert {name: list(job.wait().to_pandas()["output"]) for name, job in jobs.items()} == expected
+    assert len({job.info.provenance.revision for job in jobs.values()}) == 3
+    pids = {worker["model"]: worker["pid"] for worker in service.http.get("/v1/workers").json()["data"]}
+    assert pids["chat"] == pids["tuned"] == pids["terse"] != pids["judge"]
 
 
 def test_run_works_beside_serve_and_picks_the_same_best_of_n(service):

@@ -1,10 +1,10 @@
 """Listed models that are stand-ins, and a real worker that loads them: python -m support.listed '{TERMS}'
 
-Such a model is a file of `StandIn`'s settings. With `fault`, its load raises, crashes or hangs.
+Such a model is a file of `StandIn`'s settings. With `fault`, its load raises or hangs.
+Given NAME FILE SECONDS, it is a worker of that one model, which exits after so much idleness.
 """
 
 import json
-import os
 import sys
 import time
 from dataclasses import replace
@@ -47,8 +47,6 @@ def load(options):
     match config.pop("fault", None):
         case "raises":
             raise ModelError("its weights are cut short")
-        case "crashes":
-            os._exit(3)
         case "hangs":
             time.sleep(3600)
     return StandIn(**config)(options)
@@ -57,6 +55,11 @@ def load(options):
 if __name__ == "__main__":
     from batchyard.settings import Settings
     from batchyard.workers.on_demand import OnDemand, run_on_demand
+    from batchyard.workers.worker import after_idle, run_worker
     from support import listed
 
-    run_on_demand(Settings(), OnDemand(**json.loads(sys.argv[1])), listed.load)
+    match sys.argv[1:]:
+        case [terms]:
+            run_on_demand(Settings(), OnDemand(**json.loads(terms)), listed.load)
+        case [name, path, seconds]:
+            run_worker(Settings(), name, EngineOptions(path), listed.load, leaves=after_idle(float(seconds)))
