@@ -22,7 +22,7 @@ from ..protocol.strict_json import dumps, load_own
 from ..protocol.warnings import Warnings
 from ..rows.images import ATTACHED, column_names, items_of, path_in, url_of
 from ..rows.lines import Row
-from ..rows.spec import JobSpec
+from ..rows.spec import JobSpec, format_of
 from ..rows.templates import list_columns
 from ..rows.values import read_object
 from ..settings import MIB, Settings
@@ -61,7 +61,12 @@ def with_images_read(source: Source, request: Mapping[str, Any]) -> Iterator[Sou
     columns = {name: None for look in looks for name in look.columns}
     missing = [name for name in reading.names_in(columns) if name not in columns]
     if columns and missing and "stages" not in request:  # where an earlier stage may add it
-        raise InputError(f"`image_column` names {missing[0]!r}, but the rows have {list_columns(columns)}.")
+        hint = " For a folder's pictures in place of its rows, give a glob such as '*.jpg'." * any(
+            file.location not in source.given for file in source.files if file.location
+        )
+        raise InputError(
+            f"`image_column` names {missing[0]!r}, but the rows have {list_columns(columns)}.{hint}"
+        )
     if not any(look.with_paths for look in looks):
         yield source
         return
@@ -127,7 +132,8 @@ class _Reading:
                 _write_jsonl(rows, copy)
             copy.flush()
         self.notes += (f"{file.place}, line {each.first_line}: {each.message}." for each in warnings)
-        saved = InputFile.of_copy(copy, file.name + (".arrow" if types else ".jsonl"), file.place)
+        suffix = "" if format_of(file.name) == "jsonl" else ".arrow" if types else ".jsonl"
+        saved = InputFile.of_copy(copy, file.name + suffix, file.place)
         return replace(saved, path=file.path)
 
     def _attached(self, opened: OpenFile, row: Row, look: _Look, folder: Location | None) -> dict[str, Any]:
