@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ..kernels.cuts import own_part, own_term, whole_sizes
 from ..kernels.low_rank import Term
 from ..kernels.quantised import Quantised
 from ..model_info import ModelError
@@ -61,7 +62,7 @@ class Applying:
 
     def _replace(self, key: str, weight: Tensor, stored: Stored) -> None:
         module, name = self._places.tensor(key) or self._misplaced(key)
-        old = tensors_of(module)[name]
+        old, weight = tensors_of(module)[name], own_part(module, name, weight)
         resizable = not self._places.in_body(module) or module is self._model.get_input_embeddings()
         rows = (stored.vocabulary, stored.labels) if resizable else ()
         resized = weight.dim() and len(weight) in rows and weight.shape[1:] == old.shape[1:]
@@ -99,16 +100,21 @@ class Applying:
 
     def _adapt_linear(self, name: str, layer: Any, parts: Parts) -> None:
         self._require(name, parts, _FACTORS | ({_DORA} if self._settings.dora else {_BIAS} & parts.keys()))
-        shape = (layer.out_features, layer.in_features) if hasattr(layer, "cuts") else weight_of(layer).shape
-        down, up = self._factors(name, parts, shape)
+        shape = whole_sizes(layer, "weight", *weight_of(layer).shape)
+        down, up, _ = own_term(layer, "weight", Term(*self._factors(name, parts, shape)))
         scale = shift = None
         for key in parts.keys() - _FACTORS:
             self._expect(f"{name}.{key}", parts[key], shape[:1])
         if _BIAS in parts:
-            shift = self._cast(name, parts[_BIAS], torch.float32) * self._settings.scaling_of(name)
+            shift = self._cast(name, own_part(layer, "bias", parts[_BIAS]), torch.float32)
+            shift *= self._settings.scaling_of(name)
         if _DORA in parts:  # each output's weights get a length of their own
             lengths = (plain(weight_of(layer)).float() + up @ down).norm(dim=1)
-            scale = self._cast(name, parts[_DORA], torch.float32) / lengths
+            wanted = self._cast(name, parts[_DORA], torch.float32)
+            if finish := vars(layer).get("finish"):  # this rank has only some of the inputs
+                scale = wanted / finish(lengths.square()).sqrt()
+            else:
+                scale = own_part(layer, "bias", wanted) / lengths
             up, shift = up * scale[:, None], None if layer.bias is None else layer.bias.data * (1 - scale)
         if self._places.in_body(layer):
             attach(layer, Lora(self._term(name, down, up), scale, shift))
@@ -125,7 +131,8 @@ class Applying:
             raise self._settings.refusal(f"a low-rank term on {name}, a {type(module).__name__}")
         if weight.ndim > 2:  # a convolution's
             parts = {key: factor.flatten(1) for key, factor in parts.items()}
-        down, up = self._factors(name, parts, (len(weight), weight.shape[1:].numel()))
+        shape = whole_sizes(module, own, len(weight), weight.shape[1:].numel())
+        down, up, _ = own_term(module, own, Term(*self._factors(name, parts, shape)))
         self._add(module, own, (up @ down).view(weight.shape))
 
     def _adapt_parameter(self, name: str, module: Any, parts: Parts, stored: Stored) -> None:
@@ -161,6 +168,10 @@ class Applying:
         terms[int(match[2])].append(term._replace(first=half * outputs))
 
     def _finish_experts(self, experts: Any, lora: ExpertLora) -> None:
+        lora = {
+            own: [[own_term(experts, own, term) for term in each] for each in terms]
+            for own, terms in lora.items()
+        }
         if not self._alone or any(isinstance(getattr(experts, own), Quantised) for own in lora):
             attach(experts, lora)
             return
@@ -203,8 +214,8 @@ class Applying:
             put(module, own, (old + change).to(old.dtype))
 
     def _experts_shape(self, experts: Any, own: str) -> tuple[int, int, int]:
-        count, outputs, inputs = getattr(experts, own).shape
-        return (count, inputs, outputs) if experts.is_transposed else (count, outputs, inputs)
+        count, *sizes = getattr(experts, own).shape
+        return count, *whole_sizes(experts, own, *(reversed(sizes) if experts.is_transposed else sizes))
 
     def _cast(self, name: str, weight: Tensor, dtype: torch.dtype) -> Tensor:
         cast = weight.to(self._like.device, dtype, copy=True, memory_format=torch.contiguous_format)

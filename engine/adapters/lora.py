@@ -29,7 +29,7 @@ ExpertLora = dict[str, Terms]  # the `lora` of a module of experts: by the param
 def attach(module: nn.Module, lora: Lora | ExpertLora) -> None:
     vars(module)["lora"] = lora
     if isinstance(lora, Lora):
-        module.register_forward_hook(_add)
+        module.register_forward_hook(_add, prepend=True)  # before a split layer's parts are summed
     else:
         module.register_forward_pre_hook(_merge)
         module.register_forward_hook(_restore, always_call=True)
