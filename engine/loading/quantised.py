@@ -1,6 +1,7 @@
 """Loads a checkpoint that is quantised, or is to be rounded, without ever holding it multiplied out."""
 
 import copy
+import logging
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,9 @@ from ..quantisation.scheme import Scheme, Stored
 from ..quantisation.unread import Unread
 from .files import ModelFiles
 
-_WEIGHTS = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)  # the first found
+log = logging.getLogger(__name__)
+
+WEIGHT_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
 # For inputs and a cache in FP8. Kernels that round inputs find their own scales, and none rounds the cache.
 _IDLE_SCALES = (
     *("input_scale", "input_zero_point", "output_scale", "output_zero_point", "activation_scale"),
@@ -61,17 +64,22 @@ def named(files: ModelFiles) -> Iterator[None]:
 
 def stored_paths(files: ModelFiles, config: Any) -> list[Path]:
     stated = getattr(config, "transformers_weights", None)
-    if not (name := next(filter(files.find, [stated] if stated else _WEIGHTS), None)):
-        raise ModelError(f"{files.name} has no {stated or _WEIGHTS[0]}, nor an index of its parts")
-    parts = (
-        sorted(set(files.read_json(name).get("weight_map", {}).values()))
-        if name.endswith(".json")
-        else [name]
-    )
+    if not (name := next(filter(files.find, [stated] if stated else WEIGHT_FILES), None)):
+        raise ModelError(f"{files.name} has no {stated or WEIGHT_FILES[0]}, nor an index of its parts")
+    index = files.read_json(name).get("weight_map", {}) if name.endswith(".json") else {}
+    parts = sorted(set(index.values())) or [name]
     paths = {part: files.find(part) for part in parts}
     if missing := [part for part, path in paths.items() if not path]:
         raise ModelError(f"{files.name} lacks {missing[0]}, which {name} lists")
     return list(filter(None, paths.values()))
+
+
+def report_memory(files: ModelFiles, config: Any, model: Any) -> None:
+    """Layers with no kernel, and experts that differ in form, have been multiplied out."""
+    held = sum(weight.nbytes for weight in (*model.parameters(), *model.buffers())) / 2**30
+    stored = sum(path.stat().st_size for path in stored_paths(files, config)) / 2**30
+    level = logging.WARNING if held > 1.5 * stored + 1 else logging.INFO
+    log.log(level, "%s: %.1f GiB of stored weights take %.1f GiB in memory", files.name, stored, held)
 
 
 def as_plain(config: Any) -> Any:

@@ -20,7 +20,7 @@ from ..quantisation.holding import hold, to_round
 from .files import ModelFiles
 from .keeping import Keep, keeping
 from .leftovers import check_leftovers
-from .quantised import add_generation_config, as_plain, named, read_unread, stored_paths
+from .quantised import add_generation_config, as_plain, named, read_unread, report_memory, stored_paths
 from .recipe import CLASSIFICATION, FEATURES, IMAGE_TEXT, Recipe
 from .transformer import explained
 
@@ -67,6 +67,7 @@ def load_weights(
     if is_held:
         with named(files):
             hold(model, getattr(torch, dtype), quantize == "fp8", keep)
+        report_memory(files, config, model)
     if recipe.label_ids:
         _keep_labels(files, model, recipe.label_ids)
     return model.eval().requires_grad_(False)

@@ -1,6 +1,5 @@
 """Reads each unread weight into transformers' model. Linear layers and experts hold theirs quantised."""
 
-import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,11 +14,8 @@ from ..kernels.quantised import Quantised, Weight, dense
 from .rounding import is_rounded, rounded
 from .unread import Unread
 
-log = logging.getLogger(__name__)
-
 _STACKS = ("gate_up_proj", "up_proj", "down_proj")
 _IN_TURN = "batchyard_in_turn"
-_NOTABLE_BYTES = 2**28
 
 
 def hold(model: Any, dtype: torch.dtype, rounds: bool, keep: Callable[[str, Weight], Weight] | None) -> None:
@@ -28,32 +24,25 @@ def hold(model: Any, dtype: torch.dtype, rounds: bool, keep: Callable[[str, Weig
         _straighten(model.base_model)
     smaller = to_round(model) if rounds else set()
     read: dict[Tensor, Weight] = {}  # some are tied
-    widened = 0
     for path, module in model.named_modules():
         are_experts = hasattr(module, "is_concatenated")
-        for name, unread in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
-            if not isinstance(unread, Unread):
+        for name, held in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
+            if not isinstance(held, Unread | nn.Parameter):
                 continue
-            is_matrix = name in _matrices(module)
-            has_kernel = is_matrix and unread.dtype == dtype
-            if unread not in read:
+            if held not in read:
+                is_matrix = name in _matrices(module)
                 turned = is_matrix and are_experts and module.is_transposed
-                weight = unread.weight(turned)
-                if has_kernel and unread in smaller:
+                weight = (held if isinstance(held, Unread) else Unread.of(held.data)).weight(turned)
+                if not is_matrix or held.dtype != dtype:
+                    weight = dense(weight)
+                elif held in smaller:
                     weight = rounded(dense(weight))
-                elif isinstance(weight, Quantised) and not has_kernel:
-                    weight = weight.multiplied_out()
-                    widened += weight.nbytes
                 if keep:
                     weight = _kept(partial(keep, f"{path}.{name}".lstrip(".")), weight, turned)
-                read[unread] = _owned(weight, isinstance(unread, nn.Parameter))
-            _set(module, name, read[unread])
+                read[held] = _owned(weight, isinstance(held, nn.Parameter))
+            _set(module, name, read[held])
         if are_experts:
             module.is_transposed, module.config._experts_implementation = False, _IN_TURN
-    if widened > _NOTABLE_BYTES:
-        log.warning(
-            "%.1f GiB of quantised weights are multiplied out: their layers have no kernel", widened / 2**30
-        )
 
 
 def to_round(model: Any) -> set[Tensor]:

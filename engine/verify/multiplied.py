@@ -12,14 +12,15 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
+from ..adapters.settings import SETTINGS_FILE
 from ..kernels.quantised import dense
 from ..loading.checkpoint import kind_of
 from ..loading.devices import claim_device
 from ..loading.files import ModelFiles
-from ..loading.quantised import named, read_unread
+from ..loading.quantised import WEIGHT_FILES, named, read_unread
 from ..loading.transformer import read_transformer
 from ..model_info import EngineOptions
-from ..quantisation import read_scheme
+from ..quantisation import Scheme, read_scheme
 from ..quantisation.unread import Unread
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.py"]
@@ -42,27 +43,47 @@ def multiplied_out(options: EngineOptions) -> Iterator[EngineOptions]:
     if not (scheme := read_scheme(files, config)):
         yield options
         return
-    source = files.folder or Path(
-        snapshot_download(files.name, revision=files.commit, allow_patterns=_SMALL_FILES)
-    )
     with tempfile.TemporaryDirectory(prefix="batchyard-verify-") as home:
-        folder = Path(home, files.subfolder)
-        for path in source.rglob("*"):
-            link = home / path.relative_to(source)
-            is_weight = link.parent == folder and (".safetensors" in link.name or ".bin" in link.name)
-            if path.is_file() and not is_weight and link != folder / "config.json":
-                link.parent.mkdir(parents=True, exist_ok=True)
-                link.symlink_to(path.resolve())
-        settings = files.read_json("config.json")
-        for part in (settings, settings.get("text_config") or {}):
-            part.pop("quantization_config", None)
-            part.pop("transformers_weights", None)
-        folder.mkdir(exist_ok=True)
-        (folder / "config.json").write_text(json.dumps(settings))
-        stored, _ = read_unread(files, config, scheme)
-        with named(files):
-            _write(stored, folder)
-        yield replace(options, model=home, revision=None)
+        if files.base:  # the reference follows an adapter to the base that it names
+            _copy_model(files.base, config, scheme, base := Path(home, "base"))
+            named_base = {"base_model_name_or_path": str(base), "revision": None}
+            _link(
+                files,
+                Path(home, "own"),
+                SETTINGS_FILE,
+                files.read_json(SETTINGS_FILE) | named_base,
+                "adapter_model.*",
+            )
+        else:
+            _copy_model(files, config, scheme, Path(home, "own"))
+        yield replace(options, model=f"{home}/own", revision=None)
+
+
+def _copy_model(files: ModelFiles, config: Any, scheme: Scheme, home: Path) -> None:
+    settings = files.read_json("config.json")
+    for part in (settings, settings.get("text_config") or {}):
+        part.pop("quantization_config", None)
+        part.pop("transformers_weights", None)
+    _link(files, home, "config.json", settings, "*/model.safetensors", "*/pytorch_model.bin")  # its modules'
+    for name in WEIGHT_FILES:
+        (home / files.subfolder / name).unlink(missing_ok=True)
+    stored, _ = read_unread(files, config, scheme)
+    with named(files):
+        _write(stored, home / files.subfolder)
+
+
+def _link(files: ModelFiles, home: Path, changed: str, content: Any, *weights: str) -> None:
+    """Links to its small files and to these weights, with one JSON file replaced."""
+    patterns = [*_SMALL_FILES, *weights]
+    source = files.folder or Path(
+        snapshot_download(files.name, revision=files.commit, allow_patterns=patterns)
+    )
+    for path in {path for pattern in patterns for path in source.rglob(pattern)}:
+        link = home / path.relative_to(source)
+        link.parent.mkdir(parents=True, exist_ok=True)
+        link.symlink_to(path.resolve())
+    (home / files.subfolder / changed).unlink()
+    (home / files.subfolder / changed).write_text(json.dumps(content))
 
 
 def _opened(options: EngineOptions) -> tuple[ModelFiles, Any]:
@@ -73,7 +94,7 @@ def _opened(options: EngineOptions) -> tuple[ModelFiles, Any]:
 def _write(stored: dict[str, torch.Tensor], folder: Path) -> None:
     places, total = {}, 0
     for name, tensor in stored.items():
-        places[name] = f"model-{total // _FILE_BYTES}.safetensors"
+        places[name] = f"plain-{total // _FILE_BYTES}.safetensors"
         total += tensor.nbytes
     for file in set(places.values()):
         own = {name: stored[name] for name, place in places.items() if place == file}

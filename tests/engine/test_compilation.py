@@ -65,7 +65,7 @@ def test_every_kernel_compiles_soundly_at_published_sizes(reports, architecture)
         "bias",
         "EXACT=True",
     )
-    for variant in (*attentions, "relu", "strengths", "linear_kernel THEN=gate"):
+    for variant in (*attentions, "relu", "strengths", "linear_kernel THEN=gate", "e4m3", "e2m1", "uint4"):
         assert any(re.search(variant, kind) for kind in built), variant
     assert {kind: faults_of(report) for kind, report in built.items() if faults_of(report)} == {}
 

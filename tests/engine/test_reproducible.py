@@ -11,6 +11,7 @@ from batchyard.engine.scheduling.scheduler import Scheduler
 from support.engines import random_ids, start_engine
 from support.families import DECODERS, ENCODERS, WRAPPERS
 from support.models import tiny_model
+from support.quantised import quantised_model
 
 DTYPES = ["float32", "bfloat16"]
 
@@ -78,9 +79,17 @@ def test_vectors_and_scores(family, kind, dtype, device):
     assert_reproduces(tiny_model(family, kind), device, lambda ids, _: Request(ids), family, dtype=dtype)
 
 
-@pytest.mark.parametrize("options", [{"dtype": "float16"}, {"quantize": "int8"}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"dtype": "float16"}, {"quantize": "int8"}, {"quantize": "fp8"}], ids=str
+)
 def test_other_number_types(options):
     assert_reproduces(tiny_model("qwen3_moe"), "cpu", generating, 0, **options)
+
+
+@pytest.mark.parametrize(("form", "family"), [("MXFP4", "gpt_oss"), ("GPTQ reordered", "qwen3_moe")])
+def test_quantised_checkpoints(form, family, device):
+    pytest.importorskip("compressed_tensors")
+    assert_reproduces(quantised_model(form, family)[0], device, generating, 0, dtype="bfloat16")
 
 
 def test_the_number_of_threads_does_not_matter():
