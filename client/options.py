@@ -71,7 +71,7 @@ class ModelFlags(BaseModel):
         None, description="Unset: the checkpoint's, or float32 on a CPU that lacks that type."
     )
     quantize: Quantization | None = Field(
-        None, description="Round the weights while loading: faster on a CPU, and the answers change."
+        None, description="Round the weights while loading, which changes answers. int8 is for a CPU."
     )
     reproducible: bool | None = Field(
         None, description="Give the same bits whatever the batch. Unset: on for a packed model on an x86 CPU."
