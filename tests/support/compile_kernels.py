@@ -45,16 +45,16 @@ def published_launches(names=SHAPES, dtype="bfloat16", reproducible=False):
     return list(launches.values())
 
 
-def quantised_launches():
+def quantised_launches(every=False):
     """Of each published form, at the sizes of Qwen3-8B's MLP and of gpt-oss-20b's experts."""
     kernels, half = TritonKernels(), torch.bfloat16
     with recorded_launches() as launches, torch.device("meta"):
         x = torch.empty(5, 4096, dtype=half)
         scaled.linear(weight_of("FP8 by row", (4096, 4096), half), None)(x)
-        for form in ("FP8 by block", "FP8 by row", "4 bits with zeros", "4 bits reordered"):
+        for form in ["FP8 by block", "4 bits reordered"] + ["FP8 by row", "4 bits with zeros"] * every:
             weight = weight_of(form, (24576, 4096), half)
             kernels.linear(weight, None, Gate("silu"))(x)
-        for form, tokens in (("MXFP4", 5), ("MXFP4", 512), ("4 bits", 512)):
+        for form, tokens in [("MXFP4", 512)] + [("MXFP4", 5), ("4 bits", 512)] * every:
             up, down = weight_of(form, (32, 5760, 2880), half), weight_of(form, (32, 2880, 2880), half)
             chosen = torch.empty(tokens, 4, dtype=torch.int64)
             kernels.experts(Experts(up, down, Gate("silu")))(
@@ -127,7 +127,7 @@ def misshapen(launches):
 
 
 if __name__ == "__main__":
-    launches = published_launches() + quantised_launches()
+    launches = published_launches() + quantised_launches("--all" in sys.argv)
     launches += published_launches(SHAPES if "--all" in sys.argv else ["Qwen3-8B"], reproducible=True)
     if "--all" not in sys.argv:
         launches = list({kind_of(launch): launch for launch in launches}.values())
