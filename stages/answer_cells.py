@@ -42,7 +42,7 @@ def _cells(spec: JobSpec, answer: Mapping[str, Any]) -> Answer:
     }
     if spec.schema is not None and isinstance(shape := shape_of(spec.schema), dict):
         fields = typed_answer(answer["output"], shape) or {}
-        cells |= {f"output.{name}" if name in _NAMES else name: cell for name, cell in fields.items()}
+        cells |= {f"output.{name}" if name in cells else name: cell for name, cell in fields.items()}
     return cells
 
 

@@ -67,7 +67,7 @@ def _walk_input(connection: Connection, job: Job, start: int, count: int, back: 
         first = source.start or 0
         if len(found) == count or (first > start if back else first + source.stored_until <= start):
             continue
-        query = select(position, func.length(rows.c.data)).where(
+        query = select(position, func.coalesce(rows.c.size, func.length(rows.c.data))).where(
             rows.c.source == source.number,
             position <= start - first if back else position >= start - first,
             position < source.stored_until,

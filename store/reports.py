@@ -157,10 +157,6 @@ def _began_at(database: Database, job: Job) -> float:
     return planned_at if planned_at and planned_at <= (first_at or planned_at) else job.times.created_at
 
 
-def error_groups(database: Database, job: Job) -> list[ErrorGroup]:
-    return causes_of(database, job).commonest
-
-
 def causes_of(database: Database, job: Job) -> Causes:
     size, first = func.count().label("size"), func.min(results.c.index).label("first")
     failed = select(size, first, func.count().over()).where(results.c.job == job.number, HAS_CAUSE)

@@ -1,10 +1,11 @@
 """A page of a job's table. Its cells are shortened here, so a page is small whatever its rows hold."""
 
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from itertools import filterfalse, islice
 from typing import Any
 
 from ...exports.reading import Results
+from ...rows.spec import JobSpec
 from ...store import browsing
 from ...store.browsing import Narrowing, Sized
 from .readings import Reading, marked_readings
@@ -22,7 +23,7 @@ def page_of(results: Results, only: Narrowing, start: int, limit: int, back: boo
     rows: list[dict[str, Any]] = []
     for reading, marks in marked_readings(results, sizes):
         answers = [
-            {"title": title, "won": won, "cells": _answer_cells(answer)}
+            {"title": title, "won": won, "cells": _answer_cells(results.job.spec, answer)}
             for answer, (title, won) in _shown(list(zip(reading.answers, reading.titles(), strict=True)))
         ]
         rows.append(reading.heading(marks) | {"cells": _own_cells(results, reading), "answers": answers})
@@ -69,11 +70,18 @@ def _own_cells(results: Results, reading: Reading) -> dict[str, str | None]:
     return {name: cell_of(value) for name, value in islice(columns.items(), MAX_COLUMNS + 1)}
 
 
-def _answer_cells(answer: Mapping[str, Any]) -> dict[str, str | float | None]:
-    shown = ((name, cell) for name, cell in answer.items() if not name.endswith(_UNSHOWN))
-    return {
-        name: cell if type(cell) is float else cell_of(cell) for name, cell in islice(shown, MAX_COLUMNS + 1)
-    }
+def _answer_cells(spec: JobSpec, answer: Mapping[str, Any]) -> dict[str, str | float | None]:
+    """A field or a stage's output that is only called like one of `_UNSHOWN` stays."""
+
+    def is_unshown(name: str) -> bool:
+        if spec.kind == "stages":
+            return any(
+                name != (rest := name.removesuffix(f"_{each}")) and rest in answer for each in _UNSHOWN
+            )
+        return name in _UNSHOWN and name not in (spec.schema or {}).get("properties", ())
+
+    shown = islice(filterfalse(is_unshown, answer), MAX_COLUMNS + 1)
+    return {name: answer[name] if type(answer[name]) is float else cell_of(answer[name]) for name in shown}
 
 
 def _aligned(holders: Sequence[dict[str, Any]]) -> tuple[list[str], bool]:

@@ -17,7 +17,10 @@ export function glanceCards(job, glance) {
   const labels = ({ name, counts, rows }) => card(`Spread of ${name}`, note(rows), shares(counts));
   const numbers = ({ name, values }) => {
     const title =
-      MEASURES[name] ?? (name === "score" && job.kind !== "stages" ? "Reward scores" : `Spread of ${name}`);
+      MEASURES[name] ??
+      (name === "score" && ["reward", "best_of_n"].includes(job.kind)
+        ? "Reward scores"
+        : `Spread of ${name}`);
     return card(title, note(glance.sampled), histogram(title, values, name in MEASURES ? "row" : "answer"));
   };
   return [
