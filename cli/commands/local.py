@@ -9,7 +9,7 @@ import click
 
 from ...client.environment import read_settings
 from ...client.options import ModelFlags, engine_options
-from ..flags import FILE, FOLDER, JOB, JOB_EXPORT, JOB_MODEL, OUTPUT, OWN, RESTART, flags, flags_of, take
+from ..flags import FILE, FOLDER, JOB, JOB_EXPORT, JOB_MODEL, MODEL, OUTPUT, OWN, RESTART, flags, take
 from ..help import Command
 from ..terminal import print_table, say
 
@@ -55,7 +55,7 @@ def run(files: tuple[str, ...], data_dir: Path | None, output: str | None, **giv
 @click.argument("model")
 @click.option("--rows", metavar="FILE", help="A file whose first rows run beside the built-in ones.")
 @click.option("--input-column", help="The column of --rows to read.")
-@flags(flags_of(ModelFlags, "Model", but=["lora"]), FILE, FOLDER)
+@flags(MODEL, FILE, FOLDER)
 def verify(
     model: str, rows: str | None, input_column: str | None, data_dir: Path | None, **given: Any
 ) -> int:

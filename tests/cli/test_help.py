@@ -26,7 +26,6 @@ def test_help_loads_nothing_slow(tmp_path):
 @pytest.mark.parametrize("name", ["run", "serve", "worker", "verify"])
 def test_every_engine_option_has_a_flag(name):
     fields = {field.name for field in dataclasses.fields(EngineOptions)} - {"model", "former_revision"}
-    fields -= {"lora"} if name == "verify" else set()  # it checks one model, and serves none by name
     assert {f"--{field.replace('_', '-')}" for field in fields} <= flags_of(COMMANDS[name])
 
 
