@@ -200,6 +200,10 @@ def test_a_template_that_names_a_missing_column_is_refused_in_the_form(page, sit
     assert jobs(site) == []
 
     choose(page, jsonl([{"town": "Brest"}] * 20 + [{"city": "Bern"}]), "late.jsonl")
+    expect(page.get_by_role("alert")).to_be_hidden()
+    expect(page.locator(".first-rows")).to_contain_text("Brest")
+    button(page, "Start job").click()
+    expect(page.get_by_role("alert")).to_contain_text("The first 20 rows would fail.")
     job = site.wait_for_end(started(page, site, "Go on anyway")["id"])
     assert job["request_counts"]["completed"] == 1
     assert [file["filename"] for file in site.get("/v1/files", purpose="batch")["data"]] == ["late.jsonl"]

@@ -19,7 +19,7 @@ function previewer(path) {
 
 // `reading` gives the request that only reads the rows, or nothing while there are none. `running` gives
 // the one that runs them. Both may throw a `Mistake`.
-export function firstRows({ path, reading, running, columns, onLost }) {
+export function firstRows({ path, reading, running, columns, recover }) {
   const [read, check] = [previewer(path), previewer(path)];
   const [table, prompt] = [html("div.stack.close"), html("div.stack.close")];
   let [place, timer, busy, restUntil, seen, shownColumns] = [0, null, false, 0, null, null];
@@ -41,7 +41,7 @@ export function firstRows({ path, reading, running, columns, onLost }) {
   }
 
   function complain(node, error) {
-    if (error.code === "file_not_found") return onLost();
+    if (recover(error)) return changed();
     if (!(error instanceof Mistake || error instanceof Refusal) || [401, 429].includes(error.status))
       seen = null;
     update(node, html("p.notice.warn", error.message));

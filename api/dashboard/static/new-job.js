@@ -1,6 +1,6 @@
 // The form that starts a job: a new one, an earlier one again, or the retry of its failed rows.
 
-import { get, schemas } from "./api.js";
+import { Refusal, get, schemas } from "./api.js";
 import { html, update, waiting } from "./dom.js";
 import { changesOf, equal, requestOf, seedOf } from "./earlier-job.js";
 import { Mistake, field, folded, readAll, side, writeAll } from "./fields.js";
@@ -8,7 +8,7 @@ import { firstRows } from "./first-rows.js";
 import { count, plural } from "./format.js";
 import { jobOptions } from "./job-options.js";
 import { tell } from "./news.js";
-import { jobName } from "./progress.js";
+import { endedAt, jobName } from "./progress.js";
 import { AlreadyStarted, randomId, starter } from "./starting.js";
 import { trialOf, tried } from "./trial.js";
 import { uploads } from "./uploads.js";
@@ -95,7 +95,7 @@ function jobForm(mode, earlier, known, address) {
     "aria-label": "Rows in the trial",
   });
   const starters = { start: starter(), sample: starter(), dry_run: starter() };
-  let [before, trial, served] = [];
+  let [before, trial, served, fault] = [];
 
   const typed = () =>
     isRetry ? changesOf(before, options.read()) : { ...readAll(fileOptions), ...options.read() };
@@ -105,7 +105,7 @@ function jobForm(mode, earlier, known, address) {
       isRetry ? {} : files.chosen().input && { ...files.chosen().input, ...readAll(fileOptions) },
     running: () => tried({ ...typed(), ...files.chosen().input }),
     columns: options.columns,
-    onLost: files.lose,
+    recover: files.recover,
   });
 
   const left = earlier && earlier.request_counts.total - earlier.request_counts.completed;
@@ -157,6 +157,7 @@ function jobForm(mode, earlier, known, address) {
 
   function changed(event) {
     event?.target.removeAttribute("aria-invalid");
+    if (event && (fault instanceof Mistake || fault instanceof Refusal)) update(problem);
     options.nameControl.placeholder = files.chosen().title ?? "";
     rows.changed();
     showTrial();
@@ -200,7 +201,7 @@ function jobForm(mode, earlier, known, address) {
   }
 
   async function tryFirst(request, size) {
-    if (trial?.job().cancelling_at) starters.sample.reset();
+    if (trial && endedAt(trial.job())) starters.sample.reset();
     const job = await starters.sample.start(path, { ...tried(request), name: request.name, sample: size });
     if (job.id !== trial?.job().id) trial?.cancel();
     trial = trialOf(job, tried(request));
@@ -210,6 +211,7 @@ function jobForm(mode, earlier, known, address) {
   }
 
   function refuse(error, action) {
+    fault = error;
     const anyway = html("button", { value: action, name: "anyway" }, "Go on anyway");
     const text = html(
       "span",
@@ -239,11 +241,7 @@ function jobForm(mode, earlier, known, address) {
     [buttons.disabled, starting] = [true, starting + 1];
     update(problem);
     const attempt = () => send(action, name === "anyway");
-    const withNewUpload = (error) => {
-      if (error.code !== "file_not_found") throw error;
-      files.lose();
-      return attempt();
-    };
+    const withNewUpload = (error) => (files.recover(error) ? attempt() : Promise.reject(error));
     await attempt()
       .catch(withNewUpload)
       .catch((error) => refuse(error, action));

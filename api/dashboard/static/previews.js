@@ -58,13 +58,14 @@ export function columnButtons(form, columns) {
   ];
 }
 
-const noteUse = ({ target, timeStamp }) => (target.dataset.usedAt = timeStamp);
+const noteUse = ({ target, timeStamp }) => target.matches("textarea") && (target.dataset.usedAt = timeStamp);
 
 // Pairs of who speaks, or what the text is for, and the text.
 function turns(label, value) {
   if (!Array.isArray(value)) {
     if (value?.role) return turns(words(String(value.role)), value.content ?? value.tool_calls);
-    return [[label, value?.type ? (value.text ?? `(${value.type})`) : value]];
+    if (/^(input_)?image/.test(value?.type)) return [[label, "(an image)"]];
+    return [[label, /^(input_|output_)?text$/.test(value?.type) ? value.text : value]];
   }
   return value.every((item) => typeof item === "number")
     ? [[label, value]]

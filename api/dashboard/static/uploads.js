@@ -81,7 +81,13 @@ export function uploads(onChange) {
     return (own.sending ??= send(own).finally(() => (own.sending = null)));
   }
 
-  // The service has it no more, or not for the key that is now in use.
+  // Whether `error` says that the service has the file no more, or not for the key that is now in use.
+  function recover(error) {
+    const isLost = error.code === "file_not_found" && chosen.ids.some((id) => error.message.includes(id));
+    if (isLost) lose();
+    return isLost;
+  }
+
   function lose() {
     Object.assign(chosen, { input: null, ids: [], used: false });
     if (chosen.files.length) return ready().catch(() => {});
@@ -95,11 +101,17 @@ export function uploads(onChange) {
     const file = job.input_file_id && (await get(`files/${job.input_file_id}`).catch(missing));
     if (!file && !job.input_url) return lose();
     const input = file ? { input_file_id: file.id } : { input_url: job.input_url };
-    chosen = { files: [], ids: [], input, title: file?.filename ?? job.input_url };
+    chosen = {
+      files: [],
+      ids: file ? [file.id] : [],
+      used: true,
+      input,
+      title: file?.filename ?? job.input_url,
+    };
     say(
       html("small", "It runs on ", html("strong", chosen.title), " again, unless you choose another file."),
     );
   }
 
-  return { node, ready, lose, takeOver, chosen: () => chosen, keep: () => (chosen.used = true) };
+  return { node, ready, recover, takeOver, chosen: () => chosen, keep: () => (chosen.used = true) };
 }
