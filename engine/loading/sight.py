@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from safetensors import safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from ..model_info import ModelError
@@ -39,10 +40,23 @@ def read_sight(files: ModelFiles, config: Any, tokenizer: Any) -> Sight:
     if whole is None or whole not in (config.architectures or [whole]):
         return Sight()
     try:
-        return _tried(_settings(files, config), config, tokenizer)
+        settings = _settings(files, config)
+        if config.model_type in TOWERS and not _has_tower(files, config):
+            raise ModelError("it has no vision tower")
+        return _tried(settings, config, tokenizer)
     except Exception as error:  # a processor may fail in any way, and the model still answers text
         log.warning("%s takes no images here: %s", files.name, str(error).strip().partition("\n")[0])
         return Sight()
+
+
+def _has_tower(files: ModelFiles, config: Any) -> bool:
+    """A copy for text alone may keep its other files. Only a small file, or one at hand, is asked."""
+    names = files.read_json("model.safetensors.index.json").get("weight_map")
+    if not names and (files.base or files).folder and (path := files.find("model.safetensors")):
+        with safe_open(path, "pt") as stored:
+            names = stored.keys()
+    stored_too = not names or any("vision" in name or "visual" in name for name in names)
+    return config.vision_config is not None and stored_too
 
 
 def _settings(files: ModelFiles, config: Any) -> dict[str, Any]:

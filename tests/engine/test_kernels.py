@@ -95,7 +95,8 @@ def layout_of(kind):
 
 def chunk_of(start, end, pages, states=(NO_STATE, NO_STATE)):
     holding = SimpleNamespace(tables=[array("i", pages)])
-    return Chunk(Seat(SimpleNamespace(tokens=[0] * end)), start, end, holding, states)
+    sequence = SimpleNamespace(tokens=[0] * end, pending=SimpleNamespace(request=Request(())))
+    return Chunk(Seat(sequence), start, end, holding, states)
 
 
 def mixed_step(kind, tiling):
@@ -143,6 +144,24 @@ def test_attend_over_pages(target, random, heads, kv_heads, size, how):
     expected = twins.attend(queries, *cache, batch, how)
     small_grid = batch._replace(wide_tiles=batch.wide_tiles[:3], narrow_tiles=batch.narrow_tiles[:4])
     assert_close(target.kernels.attend(queries, *cache, small_grid, how), expected)
+
+
+@pytest.mark.parametrize("window", [0, 20])
+def test_an_images_tokens_see_ahead_to_their_horizon_and_back_through_the_window(target, random, window):
+    kind, queries = Paged(4, 2, 32), random(120, 4, 32)
+    tiling = target.kernels.tiling(*kind[:3], queries.dtype)
+    (batch,) = pack_chunks([chunk_of(30, 150, range(10))], layout_of(kind), {kind: tiling})
+    batch, cache = StepTokens(*(field.to(target.device) for field in batch)), random(2, 10, 2, PAGE, 32)
+    horizons = batch.positions.clone()
+    horizons[:10], horizons[15:110] = 39, 139
+    how, at = Attention(0.2, True, window, horizons=horizons), torch.arange(160, device=target.device)
+    seen = (at <= horizons[:, None]) & (batch.positions[:, None] - at < (window or 160))
+    keys, values = cache.transpose(1, 2).flatten(2, 3).float()
+    expected = torch.nn.functional.scaled_dot_product_attention(
+        queries.transpose(0, 1).float(), keys, values, seen, scale=0.2, enable_gqa=True
+    )
+    for kernels in (target.kernels, twins):
+        assert_close(kernels.attend(queries, *cache, batch, how), expected.transpose(0, 1).to(queries.dtype))
 
 
 def test_attend_never_reads_a_page_behind_the_window(target, random):
