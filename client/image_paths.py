@@ -33,6 +33,7 @@ from .sources import InputFile, Source
 
 BATCH_BYTES = 4 * MIB
 _SPARE_BYTES = 4096  # of a line, for what is written around its images
+_BINARY = ("bytes", {"list": "bytes"})
 
 
 @dataclass(slots=True)
@@ -82,7 +83,7 @@ def with_images_read(source: Source, request: Mapping[str, Any]) -> Iterator[Sou
             runs = partial(_runs, wanted, start)
             files.append(reading.written(file, look, runs, cleanup) if look.rows else file)
             start += look.rows
-        if reading.unread and not reading.read:
+        if reading.unread and not reading.good_rows:
             raise InputError(f"No image could be read. The first: {reading.unread}.")
         yield source.rewritten(files, reading.notes)
 
@@ -94,8 +95,8 @@ def _runs(wanted: Container[int], start: int, row: Row) -> bool:
 class _Reading:
     def __init__(self, named: Sequence[str], request: Mapping[str, Any], settings: Settings) -> None:
         self.notes: list[str] = []
-        self.read = 0
-        self.unread: str | None = None  # why the first such was not
+        self.good_rows = 0
+        self.unread: str | None = None  # why the first of the others is not
         self._named, self._request, self._settings = named, request, settings
 
     def names_in(self, columns: Mapping[str, Any]) -> list[str]:
@@ -107,8 +108,9 @@ class _Reading:
             for row in opened.rows:
                 look.rows += 1
                 cells = self._cells(opened, row)
-                names = self.names_in(cells)
+                names, storage = self.names_in(cells), opened.contents.column_storage or {}
                 look.columns |= dict.fromkeys(cells if look.rows == 1 else filter(cells.__contains__, names))
+                names = [name for name in names if storage.get(name) not in _BINARY]
                 look.with_paths |= dict.fromkeys(name for name in names if _has_paths(cells.get(name)))
         return look
 
@@ -149,11 +151,12 @@ class _Reading:
                     else:
                         data = _image_at(path, folder, room, self._settings)
                         found.append({"bytes": base64.b64encode(data).decode()})
-                        room, self.read = room - len(data) - 16, self.read + 1
+                        room -= len(data) + 16
                 except (LocationError, RequestError) as error:
                     cause = error.message[:1000].encode(errors="backslashreplace").decode()
                     found[:], self.unread = [{"error": cause}], self.unread or cause
                     return {ATTACHED + name: found}
+        self.good_rows += 1
         return attached
 
     def _cells(self, opened: OpenFile, row: Row) -> Mapping[str, Any]:

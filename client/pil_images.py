@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..protocol.images import data_url, media_type
+from ..protocol.limits import past_limit
+from .environment import read_settings
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -23,9 +25,13 @@ def image_cell(value: Any) -> str | dict[str, Any] | None:
     if not is_pil_image(value):
         return None
     try:
-        return data_url(_own_file(value) or _as_png(value))
+        url = data_url(_own_file(value) or _as_png(value))
     except (OSError, ValueError, SyntaxError) as error:  # which is then its row's
         return {"bytes": None, "error": f"the image cannot be read ({error})"}
+    if len(url) > (limit := read_settings().max_line_bytes):
+        fault = "the image has too many bytes, so scale it down or give its file"
+        return {"bytes": None, "error": past_limit(fault, "max_line_bytes", limit)}
+    return url
 
 
 def _own_file(image: "Image") -> bytes | None:

@@ -1,7 +1,6 @@
 """Images as JSON carries them: in base64, bare or as a `data:` URL. An image's type is told by its bytes."""
 
 import base64
-import binascii
 import re
 from collections.abc import Iterator
 from urllib.parse import unquote_to_bytes
@@ -60,7 +59,8 @@ def bytes_of(url: str) -> bytes:
         )
     try:
         data = unquote_to_bytes(url[head.end() :])
-        return binascii.a2b_base64(data + b"==") if head[1].lower().endswith(";base64") else data
+        is_base64 = head[1].lower().endswith(";base64")
+        return base64.urlsafe_b64decode(data + b"==") if is_base64 else data  # which takes both alphabets
     except ValueError:
         raise bad_image("its data: URL is not valid base64, or is cut short") from None
 

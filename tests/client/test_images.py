@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import random
 import re
 
 import batchyard
@@ -12,16 +13,22 @@ import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from batchyard.client.checks import first_rows
 from batchyard.client.embedded.folders import run_name
 from batchyard.client.errors import InputError
 from batchyard.client.orders import order_of
 from batchyard.engine.model_info import EngineOptions
 from batchyard.locations import listing
+from batchyard.protocol.warnings import Warnings
+from batchyard.rows.parsing import parse_row
+from batchyard.rows.spec import JobSpec
+from batchyard.settings import Settings
 from PIL import Image
 from support.commands import EXAMPLES, execute, output_of
 from support.engines import reference_model
 from support.image_files import b64, saved, shown, url, user, whole_processor
 from support.sighted import _processor, asking, drawing, plain_inputs, sighted_model
+from support.translating import CHAT
 
 pytestmark = pytest.mark.filterwarnings("ignore::batchyard.FailedRowsWarning")
 GREEDY = {"max_tokens": 6, "temperature": 0}
@@ -280,3 +287,21 @@ def test_files_with_paths_and_files_without_make_one_table(client, photos, home)
     assert table.column_names[:3] == ["file", "n", "index"]
     assert table["output"].to_pylist() == [answer(1, "Q"), answer(2, "Q"), answer(0, "Q"), None]
     assert table["error"][3].as_py().startswith("c.jsonl, line 3: not valid JSON")
+
+
+def test_one_bad_image_stops_no_other_row_before_the_upload(home, monkeypatch):
+    def errors(rows):
+        with order_of(rows, {"image_column": "a", "template": "Q", "model": "eyes"}) as order:
+            opened, found = first_rows(order.source.files[0], 9, {}, Settings(), Warnings())
+        spec = opened.described_in(JobSpec("generation", "eyes", CHAT, template="Q", image_column="a"))
+        return [(error := parse_row(row, spec, Settings()).error) and error.message for row in found]
+
+    monkeypatch.setenv("BATCHYARD_MAX_LINE_BYTES", "30000")
+    noise = Image.frombytes("L", (200, 200), random.Random(0).randbytes(40_000))
+    for rows, words in [
+        (pa.table({"a": [saved(1), b"\xff" * 999]}), "known type"),
+        ([{"a": None}, {"a": "gone.png"}], "no file"),
+        ([drawing(1), noise], "MAX_LINE_BYTES"),
+    ]:
+        good, bad = errors(rows)
+        assert good is None and words in bad

@@ -3,6 +3,7 @@
 import functools
 import socket
 import struct
+import textwrap
 import zlib
 from dataclasses import replace
 
@@ -151,6 +152,15 @@ def test_a_cut_file_fails_its_own_row_only(kind):
     )
     assert (len(good.requests[0].images), text.requests[0].images) == (1, ())
     assert bad.code == "invalid_image" and bad.message.startswith(f"image 2: the {kind} file is damaged")
+
+
+def test_base64_may_be_wrapped_unpadded_or_in_the_alphabet_for_urls():
+    text = b64(FILES["JPEG"])
+    spelled = [text, text.rstrip("="), textwrap.fill(text, 76), text.replace("/", "_").replace("+", "-")]
+    assert (
+        len(set(prepared(*(shown(f"data:image/jpg;base64,{each}") for each in spelled)).requests[0].images))
+        == 1
+    )
 
 
 def test_a_path_to_a_real_picture_is_not_read(tmp_path):
