@@ -85,6 +85,13 @@ def default_dtype(stored: torch.dtype | None, device: torch.device) -> Dtype:
     return "float16" if stored == torch.float16 and device.type == "cuda" else "float32"
 
 
+def return_freed_memory() -> None:
+    """Until `settle_memory`. Whole weights, freed between their slices, would stay as holes in the heap."""
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
+        libc.mallopt(_M_MMAP_THRESHOLD, 256 << 10)
+
+
 def settle_memory() -> None:
     """glibc keeps what held the weights before they were packed: 460 MB for a model of 540 MB.
 

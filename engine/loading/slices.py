@@ -9,6 +9,7 @@ from ..model_info import Dtype, EngineOptions
 from ..parallel.joints import join
 from ..parallel.plans import Plan
 from ..parallel.ranks import Ranks
+from .devices import return_freed_memory
 from .files import ModelFiles
 from .recipe import Recipe
 from .weights import load_weights, skeleton
@@ -26,6 +27,7 @@ def load_slice(
     def keep(name: str, weight: Weight) -> Weight:
         return plan.cut(name, weight).to(ranks.device)
 
+    return_freed_memory()
     model = load_weights(files, config, recipe, dtype, options.ignore_weights, keep, options.quantize)
     join(model, plan, ranks)
     return model

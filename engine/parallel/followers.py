@@ -63,7 +63,7 @@ class Followers:
             context.Process(target=_main, args=(theirs, pickle.dumps(main)), name=f"rank {rank}")
             for rank, (main, (_, theirs)) in enumerate(zip(mains, pipes, strict=True), 1)
         ]
-        self._ending, self._ended = threading.Lock(), threading.Event()
+        self._ending, self._ended = threading.RLock(), threading.Event()
         threading.Thread(
             target=self._watch, args=([theirs for _, theirs in pipes],), name="ranks", daemon=True
         ).start()

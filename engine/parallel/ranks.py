@@ -24,7 +24,9 @@ _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "=lo", "NCCL_NET"
 
 
 class Ranks:
-    """All but `everywhere` must be called by every rank, in the same order."""
+    """The methods, but for `everywhere`, must be called by every rank, in the same order."""
+
+    close: Callable[[], object]  # rank 0's
 
     def __init__(
         self, rank: int, size: int, device: torch.device, store_path: str, others: Followers | Connection
@@ -53,8 +55,6 @@ class Ranks:
         ranks.close = Finalize(ranks, _close, (followers, threads), exitpriority=0)
         return ranks
 
-    close: Callable[[], object]
-
     def everywhere(self, function: Callable[..., T], *arguments: Any) -> T:
         """Calls it on every rank, and gives this one's result. If it fails on any, the group is over."""
         if self._together:
@@ -70,7 +70,9 @@ class Ranks:
             # The others are part way through the step, so it cannot be taken back and tried in halves.
             full = isinstance(error, torch.OutOfMemoryError)
             lost = RankLost("rank 0 ran out of memory; lower --memory-fraction or --max-step-tokens")
-            raise self._others.blame(lost if full else error)  # noqa: B904  # which may be the error itself
+            cause = self._others.blame(lost if full else error)
+            self.close()
+            raise cause  # noqa: B904  # which may be the error itself
         finally:
             self._together = False
 
