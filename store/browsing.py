@@ -1,6 +1,7 @@
 """Finds rows for somebody who reads a job: a page from any place, the row on a line, or a sample.
 
-Each query walks one index from where it starts, so it takes as long in a million rows as in a hundred.
+A page walks one index from where it starts, so it takes as long in a million rows as in a hundred. Only
+successes have no index of their own, and are found by passing over the failures.
 """
 
 from collections.abc import Iterator, Sequence
