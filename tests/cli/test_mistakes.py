@@ -31,6 +31,7 @@ def refusal(folder, call):
         ("rnu", "'run'"),
         ("run rows.jsonl", "--model"),
         ("run rows.jsonl -m m --modle x", "--modle"),
+        ("run rows.jsonl -m m --csv-for programs -o out.parquet", "CSV"),
         ("run missing.jsonl -m m", "missing.jsonl"),
         ("run empty.jsonl -m m", "no rows"),
         ("run other.jsonl -m m", "the row has 'question', 'answer'"),
