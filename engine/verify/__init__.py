@@ -6,10 +6,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import cycle
 
 import torch
 from transformers.image_utils import load_image
 
+from ..adapters.settings import SETTINGS_FILE
 from ..engine import Engine
 from ..loading.files import ModelFiles
 from ..loading.transformer import explained, read_transformer
@@ -24,6 +26,7 @@ from .rows import LONGEST_WINDOW, NEW_TOKENS, Row, built_in, windows_of
 __all__ = ["Check", "Report", "Row", "Translate", "verify"]
 
 Translate = Callable[[Row], Request]
+Translator = Callable[[Engine, str | None], Translate]  # for the model itself, or an adapter
 
 _STEP_TOKENS, _SEQUENCES = 256, 32  # unless the operator says: small, so that a row takes several steps
 _RIVALS = 20  # tokens whose logprobs are compared, beside the chosen one
@@ -46,30 +49,34 @@ class _Trial:
     requests: list[Request]
     results: dict[str, list[Result]]  # by the way in which the rows were run
     reach: str
+    source: EngineOptions  # for the reference
 
 
-def verify(
-    options: EngineOptions, rows: Sequence[Row] = (), translator: Callable[[Engine], Translate] | None = None
-) -> Report:
+def verify(options: EngineOptions, rows: Sequence[Row] = (), translator: Translator | None = None) -> Report:
     """`rows` run beside the built-in ones. `translator` gives the service's way from a row to a request.
 
     A quantised model is checked with its own weights first, so that a fault cannot pass for rounding.
+    Each adapter is checked in turn, among rows of the others.
     """
     translator = translator or _plain_translator
-    report = _verify(exact := unrounded(options), rows, translator)
-    if exact == options:
-        return report
-    gc.collect()
-    return replace(report, checks=report.checks + _verify(options, rows, translator, rounds=True).checks)
+    exact, reports = unrounded(options), []
+    for adapter in (None, *dict(options.lora)):
+        own = _verify(exact, rows, translator, adapter)
+        costs = [] if exact == options else _verify(options, rows, translator, adapter, rounds=True).checks
+        named = [replace(c, name=f"{adapter}: {c.name}") if adapter else c for c in own.checks + costs]
+        reports.append(replace(own, checks=named))
+    return replace(reports[0], checks=[check for report in reports for check in report.checks])
 
 
 def _verify(
     options: EngineOptions,
     rows: Sequence[Row],
-    translator: Callable[[Engine], Translate],
+    translator: Translator,
+    adapter: str | None,
     rounds: bool = False,
 ) -> Report:
-    trial = _run_engine(options, rows, translator)
+    gc.collect()  # an earlier engine, or its reference
+    trial = _run_engine(options, rows, translator, adapter)
     names = [f"row {number + 1}" for number in range(len(rows))]
     names += [f"built-in row {number + 1}" for number in range(len(trial.rows) - len(rows))]
     runs: list[tuple[str, int, Generated | Pooled]] = []
@@ -85,7 +92,7 @@ def _verify(
                 raise ModelError(f"{names[index]} cannot be verified: {result.message}")
 
     asked = [(index, r.choices[0].token_ids if isinstance(r, Generated) else ()) for _, index, r in runs]
-    with multiplied_out(options) as plain:
+    with multiplied_out(trial.source) as plain:
         exact = _run_reference(plain, trial, "float32", asked)
         dtype = trial.info.dtype
         rounded = exact if dtype == "float32" else _run_reference(plain, trial, dtype, asked)
@@ -102,24 +109,29 @@ def _verify(
 
 
 def _run_engine(
-    options: EngineOptions, own: Sequence[Row], translator: Callable[[Engine], Translate]
+    options: EngineOptions, own: Sequence[Row], translator: Translator, adapter: str | None
 ) -> _Trial:
     step = options.max_step_tokens or _STEP_TOKENS
     engine = Engine.load(
         replace(options, max_step_tokens=step, max_sequences=options.max_sequences or _SEQUENCES)
     )
-    info, translate = engine.info, translator(engine)
+    info, translate = engine.adapters[adapter] if adapter else engine.info, translator(engine, adapter)
     windows = windows_of(read_transformer(ModelFiles(options), info.kind, options).config)
     windows = [window for window in windows if window < info.max_length]
     farthest = max(length for length in (_STEP_TOKENS, step, *windows) if length <= LONGEST_WINDOW)
     rows = list(own) + built_in(
         info,
         farthest + max(farthest // 4, 128),
-        lambda text: len(engine.tokenizer.encode(text, add_special_tokens=False, verbose=False)),
+        lambda text: len(engine.tokenizers[adapter].encode(text, add_special_tokens=False, verbose=False)),
         lambda row: len(translate(row).token_ids),
     )
-    requests = [_greedy(translate(row)) for row in rows]
-    results = {"in a batch": engine.run(requests), "repeated": engine.run(requests)}
+    requests = [replace(_greedy(translate(row)), adapter=adapter) for row in rows]
+    others = [name for name in (None, *engine.adapters) if name != adapter]
+    company = [replace(one, adapter=name) for one, name in zip(requests, cycle(others), strict=False)]
+    results = {
+        "in a batch": engine.run(requests + company)[: len(requests)],
+        "repeated": engine.run(requests),
+    }
     shared = engine.stats().cached_tokens
     results["alone"] = [engine.run([replace(one, scope=f"alone {at}")])[0] for at, one in enumerate(requests)]
 
@@ -130,7 +142,16 @@ def _run_engine(
     if info.image_token_id is not None:
         pictured = sum(bool(request.images) for request in requests)
         reach += f" {pictured} rows had images." if pictured else " No row had an image."
-    return _Trial(info, rows, requests, results, reach)
+    return _Trial(info, rows, requests, results, reach, _source(options, adapter))
+
+
+def _source(options: EngineOptions, adapter: str | None) -> EngineOptions:
+    files = ModelFiles(options)
+    base = files.base or files
+    own = ModelFiles(EngineOptions(dict(options.lora)[adapter]), base) if adapter else files
+    folder = own.find_own(SETTINGS_FILE)
+    lora = ((adapter or "", str(folder.parent)),) if folder else ()
+    return replace(options, model=base.name, revision=base.commit, lora=lora)
 
 
 def _run_reference(
@@ -153,10 +174,10 @@ def _greedy(request: Request) -> Request:
     return replace(request, sampling=sampling)
 
 
-def _plain_translator(engine: Engine) -> Translate:
+def _plain_translator(engine: Engine, adapter: str | None) -> Translate:
     """For the engine alone, with no service installed. It knows none of sentence-transformers' prompts."""
-    info, tokenizer = engine.info, engine.tokenizer
-    sampling, preparer = None, Preparer(engine.tokenizer_files(), info)
+    info, tokenizer = engine.adapters[adapter] if adapter else engine.info, engine.tokenizers[adapter]
+    sampling, preparer = None, Preparer(engine.tokenizer_files(adapter), info)
     if info.kind == "generation":
         penalty, ends = info.sampling_defaults.get("repetition_penalty", 1.0), frozenset(info.stop_token_ids)
         sampling = Sampling(NEW_TOKENS, repetition_penalty=penalty, stop_token_ids=ends, model_rules=True)

@@ -1,8 +1,10 @@
 """The model as its users run it, one row at a time: plain transformers, or sentence-transformers.
 
-It reads the model's files by itself, and must import nothing that the engine computes with.
+It reads the model's files by itself, and must import nothing that the engine computes with. Its options name
+a whole model, and in `lora` at most one adapter, as a folder. One with no name was given as MODEL.
 """
 
+import functools
 import inspect
 import json
 from dataclasses import dataclass
@@ -19,6 +21,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
 from transformers.utils.hub import cached_file
 
 from ..model_info import Dtype, EngineOptions, Kind, ModelError
+from .adapted import adapted, adapted_tokenizer, rebased
 from .rows import Row
 
 _GREEDY: dict[str, Any] = {  # whatever the checkpoint says of searching, of lengths and of stop texts
@@ -69,9 +72,7 @@ class _Generator:
             auto = transformers.AutoModelForImageTextToText
         self._tokenizer = _tokenizer(options)
         self._processor: Any = load_processor(options) if sees else None
-        self._model = _placed(
-            auto.from_pretrained(options.model, **_source(options), **_exact(dtype)), options
-        )
+        self._model = _placed(_pretrained(auto, options, dtype), options)
         settings = self._model.generation_config
         stated = settings.eos_token_id if isinstance(settings.eos_token_id, list) else [settings.eos_token_id]
         self._ends = frozenset({*stated, self._tokenizer.eos_token_id, *options.stop_token_ids} - {None})
@@ -132,9 +133,7 @@ class _Classifier:
     def __init__(self, options: EngineOptions, dtype: Dtype) -> None:
         auto = transformers.AutoModelForSequenceClassification
         self._tokenizer = _tokenizer(options)
-        self._model = _placed(
-            auto.from_pretrained(options.model, **_source(options), **_exact(dtype)), options
-        )
+        self._model = _placed(_pretrained(auto, options, dtype), options)
 
     def expect(self, row: Row, answer: tuple[int, ...]) -> Expected:
         row = row if self._tokenizer.chat_template else _as_pair(row)
@@ -146,14 +145,22 @@ class _SentenceModel:
     def __init__(self, options: EngineOptions, kind: Kind, dtype: Dtype) -> None:
         from sentence_transformers import CrossEncoder, SentenceTransformer  # a bare GPU image has none
 
-        model: Any = (SentenceTransformer if kind == "embedding" else CrossEncoder)(
-            options.model,
+        load: Any = functools.partial(
+            SentenceTransformer if kind == "embedding" else CrossEncoder,
             device="cpu",
             local_files_only=Path(options.model).is_dir() and not options.trust_remote_code,
             model_kwargs=_exact(dtype),
             processor_kwargs={"chat_template": options.chat_template} if options.chat_template else None,
             **_source(options),
         )
+        if (adapter := _adapter(options)) and (adapter / "modules.json").exists():
+            with rebased(adapter, options.model) as folder:
+                model = load(folder)
+        else:
+            model = load(options.model)
+            if adapter:
+                model.load_adapter(str(adapter))
+                model[0].processor = adapted_tokenizer(model.tokenizer, adapter, options.trust_remote_code)
         if options.max_model_len:
             model.max_seq_length = options.max_model_len
         self._model, self._embeds = _placed(model, options), kind == "embedding"
@@ -211,7 +218,25 @@ def _tokenizer(options: EngineOptions) -> Any:
     tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, **_source(options))
     processors = _json(options, "chat_template.json").get("chat_template")
     tokenizer.chat_template = options.chat_template or tokenizer.chat_template or processors
+    if adapter := _adapter(options):
+        tokenizer = adapted_tokenizer(tokenizer, adapter, options.trust_remote_code)
+        tokenizer.chat_template = (
+            not options.lora[0][0] and options.chat_template
+        ) or tokenizer.chat_template
     return tokenizer
+
+
+def _pretrained(auto: Any, options: EngineOptions, dtype: Dtype) -> Any:
+    how, adapter = _source(options) | _exact(dtype), _adapter(options)
+    return (
+        adapted(auto, options.model, adapter, **how)
+        if adapter
+        else auto.from_pretrained(options.model, **how)
+    )
+
+
+def _adapter(options: EngineOptions) -> Path | None:
+    return Path(options.lora[0][1]) if options.lora else None
 
 
 def load_processor(options: EngineOptions) -> Any:
@@ -228,6 +253,8 @@ def load_processor(options: EngineOptions) -> Any:
 
 
 def _json(options: EngineOptions, name: str) -> Any:
+    if (adapter := _adapter(options)) and (adapter / name).exists():
+        return json.loads((adapter / name).read_bytes())
     path = cached_file(
         options.model, name, revision=options.revision, _raise_exceptions_for_missing_entries=False
     )
