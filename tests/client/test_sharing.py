@@ -60,6 +60,7 @@ def test_another_programs_memory_is_not_counted_as_ours_or_as_free(card, fractio
 def test_models_fit_a_gpu_together_only_with_room_to_work_beside_their_weights(card):
     models = {"chat": options("llama", "generation"), "embed": options("llama", "reward")}
     together, needed = sharing.Sharing(models), 2 * 2**31 + sum(map(weight_bytes, models.values()))
+    together._weights = {name: sharing.Weights(weight_bytes(model), True) for name, model in models.items()}
     for free, total, fit in [
         (needed, 2 * needed, True),
         (needed - 1, 2 * needed, False),
