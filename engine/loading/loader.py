@@ -135,8 +135,8 @@ def _describe(
     own_length = checkpoint.max_length(config, recipe.max_length, replace(options, max_model_len=None))
     classes = getattr(config, "auto_map", None) or files.read_json("tokenizer_config.json").get("auto_map")
     own_code = bool(options.trust_remote_code and classes)
-    revision, former_revision = digest.revisions(files, config, tokenizer, own_code, options.former_revision)
     sight = read_sight(files, config, tokenizer) if kind == "generation" else Sight()
+    revision, former_revision = digest.revisions(files, config, tokenizer, own_code, options.former_revision)
     recipe = replace(recipe, task=IMAGE_TEXT) if sight.facts else recipe
     info = ModelInfo(
         kind=kind,
