@@ -35,7 +35,7 @@ class Sight:
 
 
 def read_sight(files: ModelFiles, config: Any, tokenizer: Any) -> Sight:
-    """Ask after the revision is known: one of a folder covers only what decides the answers to text."""
+    """Ask before the revision is made, so that a folder's covers its processor too."""
     whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(config.model_type)
     if whole is None or whole not in (config.architectures or [whole]):
         return Sight()

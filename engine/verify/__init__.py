@@ -124,6 +124,7 @@ def _run_engine(
         farthest + max(farthest // 4, 128),
         lambda text: len(engine.tokenizers[adapter].encode(text, add_special_tokens=False, verbose=False)),
         lambda row: len(translate(row).token_ids),
+        _shows_images(info, str(engine.tokenizers[adapter].chat_template)),
     )
     requests = [replace(_greedy(translate(row)), adapter=adapter) for row in rows]
     others = [name for name in (None, *engine.adapters) if name != adapter]
@@ -152,6 +153,11 @@ def _source(options: EngineOptions, adapter: str | None) -> EngineOptions:
     folder = own.find_own(SETTINGS_FILE)
     lora = ((adapter or "", str(folder.parent)),) if folder else ()
     return replace(options, model=base.name, revision=base.commit, lora=lora)
+
+
+def _shows_images(info: ModelInfo, template: str) -> bool:
+    """The operator's chat template may be for text alone."""
+    return bool(info.image_placeholder and (info.image_placeholder in template or "image_token" in template))
 
 
 def _run_reference(

@@ -28,6 +28,7 @@ _PHRASES = (
     ("nine lamps.", "the red buoy.", "a box of maps.", "two anchors.", "the tide table.", "forty herring."),
 )
 _POOLED_ROWS = 24  # each gives as little as one number, and rounding must be measured on them
+_IMAGE_ROW_TOKENS = 96  # room for the text around an image
 _SEAM_TOKENS = 4  # a text may take a few more tokens inside its prompt than alone
 
 
@@ -70,7 +71,11 @@ def windows_of(config: Any) -> list[int]:
 
 
 def built_in(
-    info: ModelInfo, long_tokens: int, text_tokens: Callable[[str], int], row_tokens: Callable[[Row], int]
+    info: ModelInfo,
+    long_tokens: int,
+    text_tokens: Callable[[str], int],
+    row_tokens: Callable[[Row], int],
+    shows_images: bool,
 ) -> list[Row]:
     """The last two have `long_tokens` if the model takes that many, and differ only at their ends."""
     room = info.max_length - _SEAM_TOKENS - NEW_TOKENS * (info.kind == "generation")
@@ -91,8 +96,8 @@ def built_in(
         names = cycle([None, *info.prompts])
         seeds = range(1, _POOLED_ROWS - len(rows) - 1)
         rows += [row(_story(seed, 5 * seed), 5 * seed, prompt_name=next(names)) for seed in seeds]
-    if info.image_token_id is not None and info.template_hash:
-        rows += [each for each in _image_rows() if row_tokens(each) <= room]
+    if shows_images and info.image_tokens * 5 // 4 + _IMAGE_ROW_TOKENS <= room:
+        rows += _image_rows()
     return rows + [row(_story(-1, long_tokens), long_tokens, f" {question}") for question in _QUESTIONS]
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 from batchyard.engine.backends import packed
 from batchyard.engine.backends.graphs import Graphs
+from batchyard.engine.loading.loader import describe
 from batchyard.engine.model_info import EngineOptions
 from batchyard.engine.requests import Request, Sampling
 from batchyard.engine.scheduling.scheduler import Scheduler
@@ -211,6 +212,15 @@ def test_a_copy_without_its_tower_still_answers_text(tmp_path, caplog):
     assert engine.info.image_token_id is None and "it has no vision tower" in caplog.text
     expected, _ = reference_generation(sighted_model("qwen3_5"), ids)
     assert engine.run([greedy(ids)])[0].choices[0].token_ids == expected
+
+
+def test_another_size_of_image_makes_another_model(tmp_path):
+    folder, cpu = shutil.copytree(sighted_model(), tmp_path / "model"), torch.device("cpu")
+    before = describe(EngineOptions(str(folder)), cpu).info
+    settings = json.loads((path := folder / "preprocessor_config.json").read_text())
+    path.write_text(json.dumps(settings | {"size": {"longest_edge": 32}}))
+    after = describe(EngineOptions(str(folder)), cpu).info
+    assert after.image_tokens < before.image_tokens and after.fingerprint != before.fingerprint
 
 
 def test_an_unlisted_family_whose_images_differ_when_packed_runs_padded(monkeypatch, caplog):
