@@ -218,7 +218,7 @@ def follow_memory(scratch: Path, flags: argparse.Namespace) -> None:
         draw(folder := scratch / str(count), count)
         command = [
             sys.executable, "-P", "-m", "batchyard", "run", folder, "--model", scratch / "model",
-            "--image-column", "image", "--template", QUESTIONS[0], "--max-tokens", "16",
+            "--image-column", "image", "--template", QUESTIONS[0], "-p", "max_tokens=16",
             "--shape", "columns", "--cache-tokens", "4096", "--device", "cpu",
             "--dtype", flags.dtype, "--output-column", "caption", "-o", f"{folder}.parquet",
         ]  # fmt: skip
