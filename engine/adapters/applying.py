@@ -15,9 +15,9 @@ from transformers.pytorch_utils import Conv1D
 
 from ..kernels.cuts import own_part, own_term, whole_sizes
 from ..kernels.low_rank import Term
-from ..kernels.quantised import Quantised
+from ..kernels.quantised import Quantised, dense
 from ..model_info import ModelError
-from .lora import LINEAR, ExpertLora, Lora, attach, merged_experts, plain, put, tensors_of, weight_of
+from .lora import LINEAR, ExpertLora, Lora, attach, merged_experts, put, tensors_of, weight_of
 from .places import Places
 from .settings import SETTINGS_FILE, Settings, is_among
 from .stored import Stored
@@ -109,7 +109,7 @@ class Applying:
             shift = self._cast(name, own_part(layer, "bias", parts[_BIAS]), torch.float32)
             shift *= self._settings.scaling_of(name)
         if _DORA in parts:  # each output's weights get a length of their own
-            lengths = (plain(weight_of(layer)).float() + up @ down).norm(dim=1)
+            lengths = (dense(weight_of(layer)).float() + up @ down).norm(dim=1)
             wanted = self._cast(name, parts[_DORA], torch.float32)
             if finish := vars(layer).get("finish"):  # this rank has only some of the inputs
                 scale = wanted / finish(lengths.square()).sqrt()
@@ -119,7 +119,7 @@ class Applying:
         if self._places.in_body(layer):
             attach(layer, Lora(self._term(name, down, up), scale, shift))
             return
-        change = up @ down + (0 if scale is None else (scale[:, None] - 1) * plain(weight_of(layer)))
+        change = up @ down + (0 if scale is None else (scale[:, None] - 1) * dense(weight_of(layer)))
         self._add(layer, "weight", change.T if isinstance(layer, Conv1D) else change)
         if _BIAS in parts and shift is not None:
             put(layer, "bias", (shift + (0 if layer.bias is None else layer.bias)).to(self._like.dtype))
@@ -187,7 +187,7 @@ class Applying:
         self._expect(f"{name}.{_TOKENS}", rows, (len(listed), old.shape[1]))
         if not all(0 <= token < len(old) for token in listed):
             raise self._fault(f"its trainable_token_indices are not all among the {len(old):,} tokens")
-        new = nn.Parameter(plain(old).clone(), requires_grad=False)
+        new = nn.Parameter(dense(old.data).clone(), requires_grad=False)
         new[list(listed)] = self._cast(name, rows, new.dtype)
         for holder, own in self._places.holders(old):
             put(holder, own, new)
@@ -209,7 +209,7 @@ class Applying:
         return Term(self._cast(name, down, self._like.dtype), self._cast(name, up, self._like.dtype))
 
     def _add(self, module: nn.Module, own: str, change: Tensor) -> None:
-        old = plain(getattr(module, own))
+        old = dense(getattr(module, own).data)
         if not old.is_meta:  # which is refused once all else is in place
             put(module, own, (old + change).to(old.dtype))
 

@@ -10,7 +10,7 @@ from torch.utils import _pytree as trees
 from transformers.pytorch_utils import Conv1D
 
 from ..kernels.low_rank import Term, Terms
-from ..kernels.quantised import Quantised, Weight
+from ..kernels.quantised import Weight, dense
 
 LINEAR = (nn.Linear, Conv1D)
 
@@ -41,10 +41,6 @@ def weight_of(layer: Any) -> Weight:
     return weight
 
 
-def plain(weight: Weight) -> Tensor:
-    return weight.multiplied_out() if isinstance(weight, Quantised) else weight.data
-
-
 def tensors_of(module: nn.Module) -> dict[str, Any]:
     """Its own, and not its children's. A quantised weight is a buffer."""
     return {name: held for name, held in (module._parameters | module._buffers).items() if held is not None}
@@ -63,7 +59,7 @@ def put(module: nn.Module, name: str, value: Tensor) -> None:
 
 
 def merged_experts(module: Any, name: str, terms: Terms) -> Tensor:
-    weight = plain(getattr(module, name)).clone()
+    weight = dense(getattr(module, name).data).clone()
     for own, expert in zip(terms, weight.mT if module.is_transposed else weight, strict=True):
         for down, up, first in own:
             expert[first : first + len(up)] += up.float() @ down.float()

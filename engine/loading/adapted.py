@@ -18,7 +18,7 @@ from .checkpoint import adapter_kind
 from .files import ModelFiles
 from .recipe import CLASSIFICATION, FEATURES, Recipe
 from .transformer import explained, own_template
-from .weights import _auto_class, _keep_labels
+from .weights import _keep_labels, skeleton
 
 
 def adapter_options(
@@ -34,7 +34,8 @@ def adapter_options(
         _check_revision(files, base)
         kind = adapter_kind(files) or base_kind
         route = options.route if kind == "embedding" else None
-        template = None if own_template(files) else options.chat_template
+        with explained(files):
+            template = None if own_template(files) else options.chat_template
         found[name] = (files, replace(own, kind=kind, route=route, chat_template=template))
     return found
 
@@ -71,11 +72,11 @@ def adapted_model(
     stored: Stored,
     alone: bool,
 ) -> Any:
-    """`base` stays as it is. `alone` says that it will serve nothing else."""
+    """`base` stays as it is, unless `alone` says that it will serve nothing else."""
     assert files.adapter and files.base
     like = base.get_input_embeddings().weight
     if recipe.task == base_recipe.task and not (recipe.label_ids or base_recipe.label_ids):
-        model = twin(base)
+        model = base if alone else twin(base)
     else:
         model = _with_other_head(base, files, config, recipe, like)
     if recipe.task == CLASSIFICATION:
@@ -89,17 +90,14 @@ def adapted_model(
     _check_complete(model, files, config, recipe)
     if recipe.label_ids:
         _keep_labels(files, model, recipe.label_ids)
-    return model.to(like.device).eval().requires_grad_(False)
+        model.get_output_embeddings().to(like.device)
+    return model.eval().requires_grad_(False)
 
 
 def _with_other_head(base: Any, files: ModelFiles, config: Any, recipe: Recipe, like: Tensor) -> Any:
     """The class that it was trained in, around the base's body. Its head may be stored with that."""
     assert files.base
-    with explained(files), torch.device("meta"):
-        trusted = files.source["trust_remote_code"]
-        model = _auto_class(recipe.task, config).from_config(
-            config, dtype=like.dtype, trust_remote_code=trusted
-        )
+    model = skeleton(files, config, recipe, None).to(like.dtype)
     wanted = model.base_model
     body = next((twin(part) for part in base.modules() if type(part) is type(wanted)), None)
     if body is None:
@@ -153,5 +151,5 @@ def _check_complete(model: Any, files: ModelFiles, config: Any, recipe: Recipe) 
         )
     head = model.get_output_embeddings() if recipe.kind == "generation" else None
     tokens = config.get_text_config().vocab_size
-    if head is not None and not hasattr(head, "cuts") and len(head.weight) != tokens:
+    if isinstance(head, torch.nn.Linear) and len(head.weight) != tokens:
         raise ModelError(f"{files.name} embeds {tokens:,} tokens, but its head predicts {len(head.weight):,}")

@@ -69,8 +69,7 @@ def test_a_setting_that_is_not_applied_is_refused_by_name(tmp_path, settings, na
         answer(tiny_model(), edited(tmp_path, tiny_adapter(tiny_model()), adapter_config=settings))
 
 
-def test_every_setting_that_peft_has_is_judged(tmp_path):
-    """One that is off by default is refused when it is on, so only those with a default need a verdict."""
+def test_pefts_own_defaults_are_taken_and_name_the_base(tmp_path):
     peft.LoraConfig(base_model_name_or_path="some/base").save_pretrained(tmp_path)
     assert base_of(str(tmp_path)) == "some/base"
 

@@ -1,5 +1,7 @@
 """Adapters that peft saved give peft's answers, mixed with each other and with their base."""
 
+import gc
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -8,6 +10,7 @@ import pytest
 import torch
 from batchyard.engine.backends import packed
 from batchyard.engine.backends.graphs import Graphs
+from batchyard.engine.engine import Engine
 from batchyard.engine.kernels import twins
 from batchyard.engine.loading.loader import load
 from batchyard.engine.model_info import EngineOptions
@@ -248,3 +251,18 @@ def test_adapters_hold_no_copy_of_the_bases_weights():
     assert all(
         {weight.data_ptr() for weight in own.model.parameters()} == theirs for own in loaded.adapters.values()
     )
+
+
+def test_no_adapter_keeps_the_weights_that_packing_has_replaced():
+    base = tiny_model()
+    lora = (("text", str(tiny_adapter(base))), ("score", str(tiny_adapter(base, "reward"))))
+    loaded = load(options := EngineOptions(str(base), device="cpu", lora=lora, cache_tokens=512))
+    held = {
+        name: weakref.ref(weight) for name, weight in loaded.model.named_parameters() if weight.dim() == 2
+    }
+    engine = Engine(loaded, options)
+    del loaded
+    gc.collect()
+    assert engine.adapters and [name for name in held if held[name]() is not None] == [
+        "model.embed_tokens.weight"
+    ]

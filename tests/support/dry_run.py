@@ -14,6 +14,7 @@ from unittest import mock
 
 import torch
 import triton
+from batchyard.engine.adapters.lora import Lora, attach, put, twin
 from batchyard.engine.backends import trial
 from batchyard.engine.backends.graphs import Graphs
 from batchyard.engine.backends.packed_model import PackedModel
@@ -23,6 +24,7 @@ from batchyard.engine.cache.memory import Limits
 from batchyard.engine.kernels.gpu import TritonKernels
 from batchyard.engine.kernels.gpu.layers import gate
 from batchyard.engine.kernels.interface import Gate
+from batchyard.engine.kernels.low_rank import Term
 from batchyard.engine.kernels.steady import Steady
 from batchyard.engine.kernels.transfers import Download
 from batchyard.engine.loading.loader import Loaded
@@ -168,13 +170,16 @@ def watched(function):
 class DryRun:
     """A model on the meta device. What a graph would capture is watched, and so is the language head."""
 
-    def __init__(self, model, kernels, dtype="bfloat16", steady=None):
+    def __init__(self, model, kernels, dtype="bfloat16", steady=None, adapter=None):
         config, self._causal = model.config, is_causal(model.config)
         vocabulary = config.get_text_config().vocab_size
         length = min(getattr(config.get_text_config(), "max_position_embeddings", MAX_LENGTH), 8192)
         self._info = ModelInfo("generation", "", dtype, "packed", length, vocabulary)
         with Loading():
-            self._model = PackedModel.build(Loaded(model, self._info), family_of(config), kernels)
+            adapters = {"tuned": Loaded(adapter, self._info)} if adapter else {}
+            self._model = PackedModel.build(
+                Loaded(model, self._info, adapters=adapters), family_of(config), kernels
+            )
         self._model = self._model.steadied(steady) if steady else self._model
         self._model = replace(self._model, network=watched(self._model.network))
         if self._causal:
@@ -205,9 +210,14 @@ class DryRun:
             self._head(trial.run_paged(self._runner, scheduler, rows).hidden)
 
 
-def dry_run_of(model, reproducible):
+def dry_run_of(model, reproducible, adapter=None):
     kernels = TritonKernels(reproducible)
-    return DryRun(model, kernels, steady=Steady(kernels.linear, kernels.STEADY) if reproducible else None)
+    return DryRun(
+        model,
+        kernels,
+        steady=Steady(kernels.linear, kernels.STEADY) if reproducible else None,
+        adapter=adapter,
+    )
 
 
 def batch_sums_of(model, reproducible=True):
@@ -218,10 +228,10 @@ def batch_sums_of(model, reproducible=True):
     return sorted(sums.seen)
 
 
-def faults_of(model, reproducible=False):
+def faults_of(model, reproducible=False, adapter=None):
     with recorded_launches() as launches, torch.inference_mode():
         try:
-            dry = dry_run_of(model, reproducible)
+            dry = dry_run_of(model, reproducible, adapter)
             dry.warm_up()
             warm = set(launches)
             dry.run([[7] * 33])  # Triton specialises on 1 and on multiples of 16
@@ -262,6 +272,18 @@ def small_model(family):
     return model.to("meta", torch.bfloat16).eval().requires_grad_(False)
 
 
+def faults_with_an_adapter():
+    """It has terms with DoRA's scales, and an embedding, a norm and a linear layer of its own."""
+    adapter = twin(model := small_model("llama"))
+    body, layer = adapter.model, adapter.model.layers[1]
+    for linear in (layer.self_attn.v_proj, layer.mlp.up_proj):
+        weight = linear.weight.data
+        attach(linear, Lora(Term(weight[:4], weight[:, :4]), weight[:, 0].float(), weight[:, 0].float()))
+    for module in (body.embed_tokens, body.norm, layer.mlp.down_proj):
+        put(module, "weight", module.weight.data.clone())
+    return faults_of(model, adapter=adapter)
+
+
 def _with_mistake(mistake):
     def hook(_, inputs):
         if len(hidden := inputs[0][0]) > 1:  # not while it loads
@@ -289,6 +311,7 @@ if __name__ == "__main__":
     faults["reproducible"] = faults_of(small_model("gemma4_experts"), reproducible=True)
     faults["batch sums"] = {family: batch_sums_of(small_model(family)) for family in packed}
     faults["usual sums"] = batch_sums_of(small_model("gemma4_experts"), reproducible=False)
+    faults["adapters"] = faults_with_an_adapter()
     faults["sampling"] = faults_of_sampling()
     print(
         json.dumps(faults | {name: faults_of(_with_mistake(mistake)) for name, mistake in MISTAKES.items()})
