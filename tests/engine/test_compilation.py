@@ -106,6 +106,10 @@ def test_a_reproducible_step_needs_neither(step_faults):
     assert not step_faults["reproducible"], "\n".join(step_faults["reproducible"])
 
 
+def test_a_step_with_adapters_needs_neither(step_faults):
+    assert not step_faults["adapters"], "\n".join(step_faults["adapters"])
+
+
 def test_a_reproducible_step_leaves_no_sum_to_torch(step_faults):
     assert step_faults["batch sums"] == {family: [] for family in PACKED}
     assert {"sum", "mean"} < set(step_faults["usual sums"])

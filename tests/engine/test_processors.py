@@ -14,6 +14,7 @@ from batchyard.engine.cache.specs import Paged
 from batchyard.engine.kernels import cpu, twins
 from batchyard.engine.kernels.cpu import compiler
 from batchyard.engine.kernels.interface import Attention, Gate
+from batchyard.engine.kernels.low_rank import Term
 from batchyard.engine.requests import Request
 from support.quantised import FORMS, weight_of
 
@@ -158,3 +159,15 @@ def test_steady_activations_equal_torchs(dtype):
     for theirs, ours in cpu.STEADY.items():
         for how in [{}, {"approximate": "tanh"}] if theirs is torch.nn.functional.gelu else [{}]:
             torch.testing.assert_close(ours(x, **how), theirs(x, **how))
+
+
+@on(("AVX2", torch.bfloat16))
+def test_adapters_terms_equal_the_plain_ones(processor, dtype):
+    terms = [[], [Term(torch.randn(9, 37).to(dtype) / 6, torch.randn(21, 9).to(dtype) / 3, 2)]]
+    out, x, adapters = (
+        torch.randn(40, 24).to(dtype),
+        torch.randn(40, 37).to(dtype),
+        torch.arange(40).int() % 2,
+    )
+    ours, theirs = (kernels.low_rank(terms, "gelu")(out.clone(), x, adapters) for kernels in (cpu, twins))
+    torch.testing.assert_close(ours, theirs, atol=0.05, rtol=0.02)
