@@ -172,7 +172,9 @@ def adapters_of(connection: Connection, name: str) -> list[str]:
 
 
 def _lock(connection: Connection, name: str) -> identity.Recorded | None:
-    return connection.scalar(select(models.c.info).where(models.c.name == name).with_for_update())
+    query = select(models.c.info).where(models.c.name == name).with_for_update()
+    recorded: identity.Recorded | None = connection.scalar(query)
+    return recorded
 
 
 def _put(connection: Connection, name: str, info: ModelInfo, files: dict[str, bytes]) -> None:

@@ -55,7 +55,7 @@ class Mix:
         if not (differing or adapted):
             for name, child in list(module.named_children()):
                 if name != "pooler":
-                    theirs = [other._modules.pop(name) for other in others]
+                    theirs: list[Any] = [other._modules.pop(name) for other in others]
                     setattr(module, name, self._join(f"{path}.{name}".lstrip("."), child, theirs))
             return module
         self.used, experts = True, hasattr(module, "is_concatenated")
@@ -89,7 +89,8 @@ class Switch(nn.Module):
         looks_up = not x.is_floating_point()
         axis, adapters = self._mix.along(x, x.dim() - (not looks_up))
         # An adapter may have tokens that the others lack.
-        outputs = (own(x.clamp(max=len(own.weight) - 1) if looks_up else x) for own in self.versions)
+        versions: list[Any] = list(self.versions)
+        outputs = (own(x.clamp(max=len(own.weight) - 1) if looks_up else x) for own in versions)
         chosen = next(outputs)
         for number, output in zip(self._numbers, outputs, strict=True):
 

@@ -74,7 +74,7 @@ def mixture_of(kernels: Kernels, weights: Experts, module: Any) -> Mixture:
         owners = (mix.of(len(x))[tokens] * count + experts).int()
         inner = up(x[tokens], counts, owners)
         each = down(inner if gated else inner.relu().square(), counts, owners)
-        shared = each[order.argsort()].unflatten(0, chosen.shape) * shares[..., None].float()
+        shared: Tensor = each[order.argsort()].unflatten(0, chosen.shape) * shares[..., None].float()
         return sum(shared.unbind(1)[1:], shared[:, 0]).to(x.dtype)
 
     return mixture

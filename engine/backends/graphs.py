@@ -44,7 +44,9 @@ class Graphs:
             most = sequences * MAX_PARTS + tiling.parallel_tiles
             tiles[kind] = [zeros(tokens + most, 6), zeros(most, 6), zeros(sequences), zeros(3)]
         self._buffers = [
-            StepTokens(*common, zeros(tokens) - 1, zeros(sequences * max_pages), *tiles[kind], adapters)
+            StepTokens._make(
+                [*common, zeros(tokens) - 1, zeros(sequences * max_pages), *tiles[kind], adapters]
+            )
             for kind in tables
         ]
         self._steps: dict[int, Callable[[], Tensor]] = {}

@@ -61,7 +61,7 @@ def pack_chunks(
         if kind not in tiles:
             tiles[kind] = _cut(spans, page_lists, size, kind.window, tilings[kind])
         slots = pages[own_pages] * size + positions % size
-        batches.append(StepTokens(*common, *_tensors(slots, pages), *tiles[kind], *adapters))
+        batches.append(StepTokens._make([*common, *_tensors(slots, pages), *tiles[kind], *adapters]))
     return batches
 
 
@@ -108,7 +108,7 @@ def pack_whole(
     tiles = {
         kind: _tiles(spans, prompt_tiles(spans, how), _NO_TILES, _NOTHING) for kind, how in tilings.items()
     }
-    return [StepTokens(*common, *tiles[kind], *adapters) for kind in layout.tables]
+    return [StepTokens._make([*common, *tiles[kind], *adapters]) for kind in layout.tables]
 
 
 def send(batches: list[StepTokens], device: torch.device) -> list[StepTokens]:

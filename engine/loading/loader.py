@@ -44,7 +44,7 @@ class Loaded:
     @property
     def models(self) -> dict[str | None, "Loaded"]:
         """By `Request.adapter`."""
-        return {None: self, **self.adapters}
+        return dict([(None, self), *self.adapters.items()])
 
 
 @dataclass(frozen=True, slots=True)

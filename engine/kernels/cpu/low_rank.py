@@ -45,4 +45,6 @@ def low_rank(terms: Terms, after: After = None) -> Correction:
 
 def _arranged(matrix: Tensor, lanes: int, pack: int) -> Tensor:
     padded = functional.pad(matrix, (0, -matrix.shape[1] % pack, 0, -len(matrix) % lanes))
-    return padded.unflatten(1, (-1, pack)).unflatten(0, (-1, lanes)).transpose(1, 2).flatten()
+    return (
+        padded.reshape(len(padded) // lanes, lanes, padded.shape[1] // pack, pack).transpose(1, 2).flatten()
+    )
