@@ -99,7 +99,7 @@ def is_image(cell: Any) -> bool:
         case {"bytes": str(text)} if cell.keys() <= _OF_AN_IMAGE:
             return is_image(text)
         case {"bytes": None, "error": str()}:
-            return cell.keys() <= _OF_AN_IMAGE
+            return set(cell) <= _OF_AN_IMAGE
     return False
 
 

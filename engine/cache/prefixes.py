@@ -19,7 +19,7 @@ def name_prefixes(context: object, tokens: Sequence[int], page_size: int, runs: 
     for run in runs:
         images.setdefault(run.start // page_size, []).append(run.picture.digest)
     digest = hashlib.blake2b(hashlib.blake2b(ascii(context).encode()).digest(), digest_size=16)
-    numbers, names = memoryview(array("i", tokens)), []
+    numbers, names = memoryview(array("i", tokens)), list[bytes]()
     for end in range(page_size, len(tokens) + 1, page_size):
         digest.update(numbers[end - page_size : end])
         if images and len(names) in images:  # after a number that is no token's

@@ -40,7 +40,7 @@ def keeping(keep: Keep | None) -> Iterator[None]:
             stack.enter_context(registrations.register_module_module_registration_hook(on_module))
             stack.enter_context(registrations.register_module_parameter_registration_hook(on_parameter))
             stack.callback(os.environ.__setitem__, _IN_TURN, os.environ.get(_IN_TURN, ""))
-            stack.callback(places.clear)  # `path` refers to itself, and would hold the model until a collection
+            stack.callback(places.clear)  # `path` refers to itself, so only a collection would free it
             stack.callback(kept.clear)
             os.environ[_IN_TURN] = "1"
         yield

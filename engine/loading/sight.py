@@ -60,7 +60,7 @@ def _has_tower(files: ModelFiles, config: Any) -> bool:
 
 
 def _settings(files: ModelFiles, config: Any) -> dict[str, Any]:
-    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+    from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
 
     settings: dict[str, Any] = files.read_json(PROCESSOR_FILE)
     images = settings.get("image_processor") or files.read_json("preprocessor_config.json")

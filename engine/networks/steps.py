@@ -32,7 +32,7 @@ class Step(Protocol):
 
 
 class Network(Protocol):
-    def __call__(self, step: Step) -> Tensor:
+    def __call__(self, step: Step, /) -> Tensor:
         """The last hidden states, [tokens, width]."""
 
 

@@ -104,7 +104,8 @@ class Ranks:
         """May overwrite `part`. A ring sums three terms or more in an order that depends on the batch."""
         if self.in_order:
             first, *others = self.gather(part)
-            return functools.reduce(Tensor.add_, others, first.float()).to(part.dtype)
+            total: Tensor = functools.reduce(Tensor.add_, others, first.float())
+            return total.to(part.dtype)
         self._group.allreduce([part := part.contiguous()]).wait()
         return part
 
@@ -128,9 +129,12 @@ class Ranks:
     def _group(self) -> Any:
         """Made at its first use, so that a model is refused without waiting for the others to start."""
         self.exchange(None)  # a rank that has died would be awaited to the end of our patience
-        store, patience = distributed.FileStore(self._store_path, -1), timedelta(seconds=PATIENCE_SECONDS)
+        store = distributed.FileStore(self._store_path, -1)  # type: ignore[attr-defined]
+        patience = timedelta(seconds=PATIENCE_SECONDS)
         store.set_timeout(patience)
-        kind = distributed.ProcessGroupNCCL if self.device.type == "cuda" else distributed.ProcessGroupGloo
+        kind: Any = (
+            distributed.ProcessGroupNCCL if self.device.type == "cuda" else distributed.ProcessGroupGloo
+        )
         group = kind(store, self.rank, self.size, timeout=patience)
         if isinstance(self._others, Followers):
             self._others.interrupt = group.abort

@@ -12,7 +12,6 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import save_file
 
-from ..adapters.settings import SETTINGS_FILE
 from ..kernels.quantised import dense
 from ..loading.checkpoint import kind_of
 from ..loading.devices import claim_device
@@ -44,18 +43,7 @@ def multiplied_out(options: EngineOptions) -> Iterator[EngineOptions]:
         yield options
         return
     with tempfile.TemporaryDirectory(prefix="batchyard-verify-") as home:
-        if files.base:  # the reference follows an adapter to the base that it names
-            _copy_model(files.base, config, scheme, base := Path(home, "base"))
-            named_base = {"base_model_name_or_path": str(base), "revision": None}
-            _link(
-                files,
-                Path(home, "own"),
-                SETTINGS_FILE,
-                files.read_json(SETTINGS_FILE) | named_base,
-                "adapter_model.*",
-            )
-        else:
-            _copy_model(files, config, scheme, Path(home, "own"))
+        _copy_model(files, config, scheme, Path(home, "own"))
         yield replace(options, model=f"{home}/own", revision=None)
 
 
@@ -64,7 +52,7 @@ def _copy_model(files: ModelFiles, config: Any, scheme: Scheme, home: Path) -> N
     for part in (settings, settings.get("text_config") or {}):
         part.pop("quantization_config", None)
         part.pop("transformers_weights", None)
-    _link(files, home, "config.json", settings, "*/model.safetensors", "*/pytorch_model.bin")  # its modules'
+    _link(files, home, settings)
     for name in WEIGHT_FILES:
         (home / files.subfolder / name).unlink(missing_ok=True)
     stored, _ = read_unread(files, config, scheme)
@@ -72,9 +60,9 @@ def _copy_model(files: ModelFiles, config: Any, scheme: Scheme, home: Path) -> N
         _write(stored, home / files.subfolder)
 
 
-def _link(files: ModelFiles, home: Path, changed: str, content: Any, *weights: str) -> None:
-    """Links to its small files and to these weights, with one JSON file replaced."""
-    patterns = [*_SMALL_FILES, *weights]
+def _link(files: ModelFiles, home: Path, settings: Any) -> None:
+    """Links to its small files and to its modules' weights, with these settings as its config.json."""
+    patterns = [*_SMALL_FILES, "*/model.safetensors", "*/pytorch_model.bin"]
     source = files.folder or Path(
         snapshot_download(files.name, revision=files.commit, allow_patterns=patterns)
     )
@@ -82,8 +70,8 @@ def _link(files: ModelFiles, home: Path, changed: str, content: Any, *weights: s
         link = home / path.relative_to(source)
         link.parent.mkdir(parents=True, exist_ok=True)
         link.symlink_to(path.resolve())
-    (home / files.subfolder / changed).unlink()
-    (home / files.subfolder / changed).write_text(json.dumps(content))
+    (home / files.subfolder / "config.json").unlink()
+    (home / files.subfolder / "config.json").write_text(json.dumps(settings))
 
 
 def _opened(options: EngineOptions) -> tuple[ModelFiles, Any]:

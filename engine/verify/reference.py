@@ -17,7 +17,7 @@ import transformers
 from numpy.typing import NDArray
 from torch import Tensor
 from transformers.image_utils import load_image
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
 from transformers.utils.hub import cached_file
 
 from ..model_info import Dtype, EngineOptions, Kind, ModelError
@@ -104,8 +104,8 @@ class _Generator:
         elif isinstance(content, str) and not tokenizer.chat_template:
             ids = tokenizer.encode(content)
         else:
-            messages = [{"role": "user", "content": content}] if isinstance(content, str) else content
-            ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+            turns = [{"role": "user", "content": content}] if isinstance(content, str) else content
+            ids = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_dict=False)
         tokens, leads = (*self._opening, *answer), list[float]()
 
         def follow(_: Tensor, scores: Tensor) -> Tensor:

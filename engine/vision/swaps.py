@@ -33,10 +33,12 @@ def swap_tower(parts: list[Any], kernels: Kernels, borrowed: bool) -> None:
     kv_heads = getattr(config, "num_key_value_heads", heads)
     attend = functools.partial(_attend, kernels, kernels.tiling(heads, kv_heads, size, tower.dtype))
     noise = torch.Generator().manual_seed(0)
-    sample = [
+    queries, keys, values = [
         torch.randn(2, n, 9, size, generator=noise).to(tower.dtype) for n in (heads, kv_heads, kv_heads)
     ]
-    attend(*sample, None, scaling=size**-0.5)  # while kernels are still compared with their twins
+    attend(
+        queries, keys, values, None, scaling=size**-0.5
+    )  # while kernels are still compared with their twins
     for module in tower.modules():
         module.packed_attention = attend
     AttentionInterface.register(

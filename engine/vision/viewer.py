@@ -48,7 +48,8 @@ class Viewer:
             row += chunk.end - chunk.start
         if not seen:
             return self._text(self._axes, chunks) if self._axes else TEXT
-        shifts = self._axes and self._axes.shifts([(c.sequence, range(c.start, c.end)) for c in chunks])
+        spans = [(chunk.sequence, range(chunk.start, chunk.end)) for chunk in chunks]
+        shifts = self._axes.shifts(spans) if self._axes else None
         return Shown(
             upload(places, np.int64, self._device),
             self._features_of(seen),

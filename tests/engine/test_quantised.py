@@ -16,7 +16,6 @@ from batchyard.engine.loading.weights import count_bytes
 from batchyard.engine.model_info import EngineOptions, ModelError
 from batchyard.engine.requests import Request
 from batchyard.engine.verify import verify
-from batchyard.engine.verify.multiplied import multiplied_out
 from safetensors.torch import load_file, save_file
 from support.engines import greedy, random_ids, reference_generation, reference_scores, start_engine
 from support.models import tiny_model
@@ -261,16 +260,13 @@ def test_verify_finds_a_scale_that_the_engine_misapplies(monkeypatch):
     assert not verify(EngineOptions(str(quantised_model("AWQ")[0]), device="cpu")).passed
 
 
-def test_the_reference_of_an_adapter_gets_its_base_multiplied_out(tmp_path):
+def test_an_adapter_on_a_quantised_base_answers_as_peft_and_is_verified(tmp_path):
     peft = pytest.importorskip("peft")
     folder, plain = quantised_model("AWQ")
     model = transformers.AutoModelForCausalLM.from_pretrained(plain)
     adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["up_proj"], init_lora_weights=False))
     adapted.save_pretrained(tmp_path)
     merge(tmp_path / "adapter_config.json", {"base_model_name_or_path": str(folder)})
-    ids = torch.tensor([random_ids(9)])
-    with multiplied_out(EngineOptions(str(tmp_path))) as options:
-        reference = transformers.AutoModelForCausalLM.from_pretrained(options.model)
-        torch.testing.assert_close(reference(ids).logits, adapted(ids).logits)
+    assert verify(EngineOptions(str(tmp_path), device="cpu")).passed
     adapted.merge_and_unload().save_pretrained(merged := tmp_path / "merged")
     assert_generates(tmp_path, merged)
