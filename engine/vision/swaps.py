@@ -11,8 +11,9 @@ from transformers import AttentionInterface
 
 from ..kernels import cpu
 from ..kernels.fusing import side_by_side
-from ..kernels.interface import Attention, Gate, Kernels, Norm, StepTokens, Tiling
+from ..kernels.interface import Gate, Kernels, Norm, StepTokens, Tiling
 from ..kernels.tiles import prompt_tiles
+from ..networks.attentions import read_attention
 from ..networks.hooked import by_token
 from ..networks.swaps import gate_of
 
@@ -36,13 +37,11 @@ def swap_tower(parts: list[Any], kernels: Kernels, borrowed: bool) -> None:
     queries, keys, values = [
         torch.randn(2, n, 9, size, generator=noise).to(tower.dtype) for n in (heads, kv_heads, kv_heads)
     ]
-    attend(
-        queries, keys, values, None, scaling=size**-0.5
-    )  # while kernels are still compared with their twins
+    attend(tower, queries, keys, values, None, is_causal=False)  # while kernels are compared with their twins
     for module in tower.modules():
         module.packed_attention = attend
     AttentionInterface.register(
-        _ATTENTION, lambda module, *rest, **named: module.packed_attention(*rest, **named)
+        _ATTENTION, lambda module, *rest, **named: module.packed_attention(module, *rest, **named)
     )
     config._attn_implementation = _ATTENTION
 
@@ -99,13 +98,13 @@ class _LayerNorm(nn.Module):
 
 
 def _attend(
-    kernels: Kernels, tiling: Tiling, queries: Tensor, keys: Tensor, values: Tensor,
-    attention_mask: None, scaling: float, **_: Any,
+    kernels: Kernels, tiling: Tiling, module: nn.Module, queries: Tensor, keys: Tensor, values: Tensor,
+    attention_mask: Tensor | None, **arguments: Any,
 ) -> tuple[Tensor, None]:  # fmt: skip
     """From [pieces, heads, patches, size] to [pieces, patches, heads, size]."""
-    assert attention_mask is None
     pieces, _heads, patches, _size = queries.shape
-    how, batch = Attention(scaling, causal=False), _side_by_side(pieces, patches, tiling)
+    how = read_attention(module, queries, attention_mask, arguments, patches)
+    batch = _side_by_side(pieces, patches, tiling)
     out = kernels.attend(by_token(queries), by_token(keys), by_token(values), batch, how)
     return out.unflatten(0, (pieces, patches)), None
 
