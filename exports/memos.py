@@ -6,7 +6,7 @@ from itertools import chain
 
 from ..engine.model_info import ModelInfo
 from ..formats.jsonl_output import jsonl_chunks
-from ..rows.memos import Heading, line_of
+from ..rows.memos import Heading, memo_line
 from ..store.outputs import Fate
 from .reading import Results
 
@@ -17,7 +17,7 @@ def memo_chunks(results: Results) -> Iterator[bytes]:
     job, packer = results.job, zlib.compressobj(1, wbits=_GZIP)
     models = {name: ModelInfo(**info) for name, info in job.provenance.items()}
     answers = (
-        line_of(results.parsed(entry), job.seed, entry.result)
+        memo_line(results.parsed(entry), job.seed, entry.result)
         for entry in results.in_order({Fate.SUCCEEDED}, with_rows=True)
     )
     heading = Heading.of(job.spec, job.stages, models, job.seed).line()

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..protocol.exports import CsvReader
+from ..protocol.exports import FORMULA_STARTS, CsvReader
 from ..protocol.strict_json import json_text
 from .streams import BLOCK_BYTES
 from .tables import Table
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _NUMBER = re.compile(r"[+-]?[0-9]*\.?[0-9]+([eE][+-]?[0-9]+)?")
 
 
@@ -36,7 +35,7 @@ def csv_chunks(table: Table, csv_for: CsvReader | None = None) -> Iterator[bytes
 def _guarded_cell(value: Any) -> Any:
     if isinstance(value, str):
         # A spreadsheet would run it. The apostrophe is how spreadsheets themselves mark a cell as text.
-        runs = value.startswith(_FORMULA_STARTS) and not _NUMBER.fullmatch(value)
+        runs = value.startswith(FORMULA_STARTS) and not _NUMBER.fullmatch(value)
         return f"'{value}" if runs else value
     return _exact_cell(value)
 

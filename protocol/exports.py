@@ -1,13 +1,15 @@
 """The query of /v1/jobs/{id}/export. Each field is also a keyword in Python and a flag of the commands."""
 
-from typing import Annotated, Literal
+from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field
+
+from .bodies.fields import Name
 
 ExportFormat = Literal["jsonl", "csv", "parquet"]
 ExportShape = Literal["results", "columns", "messages"]
 CsvReader = Literal["spreadsheets", "programs"]
-ColumnName = Annotated[str, Field(min_length=1, max_length=256)]
+FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")  # a CSV export puts an apostrophe before such a cell
 
 
 class OutputOptions(BaseModel):
@@ -17,7 +19,7 @@ class OutputOptions(BaseModel):
         default=None,
         description="columns: a flat line for each row. messages: conversations, for fine-tuning.",
     )
-    output_column: ColumnName | None = Field(default=None, description="The name of the answer's column.")
+    output_column: Name | None = Field(default=None, description="The name of the answer's column.")
     keep: list[str] | None = Field(
         default=None, max_length=2000, description="Which of the input's columns come back. Unset: all."
     )

@@ -163,7 +163,7 @@ class RowResponse(ApiObject):
 
 
 class ResultObject(Resource):
-    """Describes the lines that `results.py` writes."""
+    """Describes the lines that `rows/result_lines.py` writes."""
 
     index: int
     custom_id: str | int | None

@@ -4,14 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from .bodies.fields import Fields
+from .bodies.fields import Fields, Name
 from .jobs import Url
 from .resources import ApiObject, Resource
 from .states import DeliveryState
 
 EventType = Literal["batch.completed", "batch.failed", "batch.cancelled", "batch.expired"]
 EventTypes = Annotated[list[EventType], Field(min_length=1, max_length=16)]
-Name = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class EndpointRequest(Fields):

@@ -10,7 +10,7 @@ from ..protocol.errors import RequestError
 from ..protocol.warnings import Remark
 from .images import ATTACHED
 from .layouts import pictures, prompts, table, turns
-from .layouts.cells import Cells, ambiguous, json_in_cell
+from .layouts.cells import Cells, ambiguous
 from .layouts.context import before_answer, in_context
 from .layouts.prompts import Prompt
 from .layouts.rewards import reward_body
@@ -18,6 +18,7 @@ from .layouts.turns import as_messages, is_conversation
 from .layouts.unused import remark_on_unused
 from .spec import JobSpec
 from .templates import Parts, column, columns_in, list_columns
+from .values import json_in_cell
 
 
 def bare_request(

@@ -7,13 +7,12 @@ from typing import Any
 
 from ..protocol.errors import RequestError
 from ..protocol.images import bad_image, data_url, is_url, media_type_of_base64
-from ..protocol.strict_json import loads
 from ..protocol.warnings import Remark
+from .values import json_in_cell
 
 # A client that has read the paths in a column NAME sends the files in this one. No result hands it back.
 ATTACHED = "batchyard.images."
 _OF_AN_IMAGE = frozenset({"bytes", "path", "error"})  # Hugging Face's two, and why a client has no bytes
-_MAX_DEPTH = 4
 
 
 class Images(list[str]):
@@ -44,10 +43,10 @@ def with_images(
 
 
 def items_of(cell: Any) -> list[Any]:
-    """One for each image. CSV holds a list as JSON."""
+    """One for each image."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")):
         with suppress(RequestError):
-            cell = loads(cell.encode(errors="backslashreplace"), _MAX_DEPTH)
+            cell = json_in_cell(cell)
     items = cell if isinstance(cell, list) else [cell]
     return [item for item in items if not _is_empty(item)]
 

@@ -1,4 +1,4 @@
-"""A row as it is stored: one line of JSON, whatever file it came from. `rows.py` says what it means."""
+"""A row as it is stored: one line of JSON, whatever file it came from. `parsing.py` says what it means."""
 
 from dataclasses import dataclass
 

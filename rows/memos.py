@@ -88,7 +88,7 @@ def key_of(row: ParsedRow, seed: int) -> bytes:
     return digest.hexdigest()[:_KEY_DIGITS].encode()
 
 
-def line_of(row: ParsedRow, seed: int, result: RowResult) -> bytes:
+def memo_line(row: ParsedRow, seed: int, result: RowResult) -> bytes:
     vectors = b',"vectors":"%s"' % base64.b64encode(result.vectors) if result.vectors else b""
     return b'%s%s","reply":%s%s}' % (_KEY_START, key_of(row, seed), unpack(result.body), vectors)
 

@@ -6,22 +6,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..protocol import strict_json
-from ..protocol.bodies import Endpoint, full_path, with_params
-from ..protocol.bodies.pooling import SCORE_NAMES
+from ..protocol.bodies import Endpoint, with_params
 from ..protocol.errors import RequestError
 from ..protocol.limits import Limits
 from ..protocol.warnings import Remark
 from .bare import bare_request
+from .envelopes import ENVELOPE_KEYS, custom_id_in, envelope_request, is_envelope
 from .ids import id_in
 from .images import ATTACHED, urls_in, with_images
 from .layouts.own_results import unwrapped
-from .layouts.turns import as_messages, ends_with_answer
+from .layouts.turns import as_messages
 from .lines import Row
-from .spec import ENDPOINTS, WITH_HEADER, JobSpec
+from .spec import WITH_HEADER, JobSpec
 from .templates import columns_in, reach, render
 from .values import MeantValues, check_finite, read_object
 
-ENVELOPE_KEYS = frozenset({"custom_id", "method", "url", "body"})
 _ATTACHED_KEY = f'"{ATTACHED}'.encode()
 
 
@@ -30,9 +29,7 @@ class ParsedRow:
     index: int
     line: int
     custom_id: str | int | None
-    columns: (
-        bytes | None
-    )  # an ASCII JSON object, such as an envelope's extra keys; None for the row's own line
+    columns: bytes | None  # an ASCII JSON object, such as an envelope's extra keys; None: the row's own line
     endpoint: Endpoint
     body: dict[str, Any]  # empty if there is an error
     error: RequestError | None = None
@@ -58,13 +55,13 @@ def parse_row(row: Row, spec: JobSpec, limits: Limits, *, checks_keys: bool = Fa
             )
             remarks.append(Remark("duplicate_key", message))
             fields, stored = read_object(row, spec.column_storage, limits)
-        custom_id = _custom_id(fields)
+        custom_id = custom_id_in(fields)
         if has_files := _ATTACHED_KEY in stored:
             own = strict_json.load_own(stored).items()
             stored = strict_json.dumps({key: cell for key, cell in own if not key.startswith(ATTACHED)})
-        is_envelope = spec.kind != "stages" and _is_envelope(fields, spec)
+        is_whole = spec.kind != "stages" and is_envelope(fields, spec)
         meant = fields
-        if not is_envelope:
+        if not is_whole:
             columns = None if stored is row.data else stored
             if has_files or spec.image_column is not None:
                 meant = with_images(fields, spec.image_column, remarks, is_table=spec.file_format != "jsonl")
@@ -76,11 +73,11 @@ def parse_row(row: Row, spec: JobSpec, limits: Limits, *, checks_keys: bool = Fa
             return ParsedRow(
                 row.index, row.line, custom_id, columns, spec.endpoint, body, None, remarks, row_id, cells
             )
-        if is_envelope:
+        if is_whole:
             if not fields.keys() <= ENVELOPE_KEYS:
                 extra = strict_json.load_own(stored).items()
                 columns = strict_json.dumps({key: value for key, value in extra if key not in ENVELOPE_KEYS})
-            endpoint, body = _envelope_request(fields, spec, remarks)
+            endpoint, body = envelope_request(fields, spec, remarks)
         else:
             endpoint, body = bare_request(meant, spec, limits.max_line_bytes, remarks)
             if spec.system and (named := columns_in(spec.system, fields)):
@@ -142,72 +139,6 @@ def _explained(error: RequestError, spec: JobSpec) -> RequestError:
     return RequestError(f"{error.message}. {remedy}", code=error.code, param=error.param)
 
 
-def _custom_id(fields: Mapping[str, Any]) -> str | int | None:
-    custom_id = fields.get("custom_id")
-    return custom_id if type(custom_id) in (str, int) else None
-
-
-def _is_envelope(fields: Mapping[str, Any], spec: JobSpec) -> bool:
-    if spec.batch:
-        return True
-    names_columns = spec.input_column is not None or spec.template is not None
-    return isinstance(fields.get("body"), dict) and (fields.keys() <= ENVELOPE_KEYS or not names_columns)
-
-
-def _envelope_request(
-    fields: Mapping[str, Any], spec: JobSpec, remarks: list[Remark]
-) -> tuple[Endpoint, dict[str, Any]]:
-    if not isinstance(fields.get("body"), dict):
-        message = "`body` must be an object; rows of a data set go to /v1/jobs"
-        raise RequestError(message, code="invalid_row", param="body")
-    if fields.get("custom_id") != _custom_id(fields):
-        raise RequestError("`custom_id` must be a string", code="invalid_row", param="custom_id")
-    if str(fields.get("method") or "POST").upper() != "POST":
-        raise RequestError("`method` must be POST", code="invalid_method", param="method")
-    body = {key: value for key, value in fields["body"].items() if value is not None}
-    if not spec.model:
-        raise RequestError("`body` names no `model`", code="missing_model", param="body.model")
-    if body.get("model", spec.model) != spec.model:
-        message = f"the row names the model {body['model']!r:.200}, but its job runs {spec.model!r}"
-        if spec.batch or body["model"] in spec.other_models:
-            raise RequestError(message, code="mismatched_model", param="body.model")
-        remarks.append(Remark("other_model", message))
-    if spec.template is not None or spec.input_column is not None or spec.response_columns is not None:
-        message = (
-            "the row is a whole request, so `template`, `input_column` and `response_columns` do not apply"
-        )
-        remarks.append(Remark("unused_option", message))
-    if spec.image_column is not None:
-        remarks.append(
-            Remark("unused_option", "the row is a whole request, so `image_column` does not apply")
-        )
-    if spec.drop_last_answer and ends_with_answer(body.get("messages")) and spec.kind != "reward":
-        body["messages"] = body["messages"][:-1]
-    return _envelope_endpoint(fields.get("url"), body, spec), body
-
-
-def _envelope_endpoint(url: Any, body: dict[str, Any], spec: JobSpec) -> Endpoint:
-    allowed = (spec.endpoint,) if spec.endpoint_fixed else ENDPOINTS[spec.kind]
-    if not url:
-        fitting = (each for each in allowed if not body.keys().isdisjoint(_INPUT_FIELDS.get(each, ())))
-        return next(fitting, spec.endpoint)
-    for endpoint in allowed:
-        if endpoint == full_path(str(url)):
-            return endpoint
-    message = f"`url` is {url!r:.200}, but this job takes {' or '.join(allowed)}"
-    raise RequestError(message, code="mismatched_url", param="url")
-
-
-_INPUT_FIELDS = {
-    "/v1/chat/completions": ["messages"],
-    "/v1/completions": ["prompt"],
-    "/v1/responses": ["input"],
-    "/v1/systemone": ["state"],
-    "/v1/rerank": ["query"],
-    "/v1/score": [first for first, _ in SCORE_NAMES],
-}
-
-
 def with_schema(endpoint: Endpoint, body: dict[str, Any], schema: dict[str, Any]) -> dict[str, Any]:
     text = body["text"] if isinstance(body.get("text"), dict) else {}
     if "response_format" in body or text.get("format"):
@@ -228,14 +159,14 @@ def _with_system(endpoint: Endpoint, body: dict[str, Any], system: str) -> dict[
     if "messages" in body:
         messages = body["messages"]
         if isinstance(messages, list) and messages and isinstance(messages[0], list):
-            return {**body, "messages": [_after_system(turns, system) for turns in messages]}
-        return {**body, "messages": _after_system(messages, system)}
+            return {**body, "messages": [_unless_own_system(turns, system) for turns in messages]}
+        return {**body, "messages": _unless_own_system(messages, system)}
     if endpoint == "/v1/rewards" and "prompt" in body:
-        return {**body, "prompt": _after_system(body["prompt"], system)}
+        return {**body, "prompt": _unless_own_system(body["prompt"], system)}
     raise RequestError("`system` needs a conversation, and this row is plain text", param="system")
 
 
-def _after_system(value: Any, system: str) -> list[Any]:
+def _unless_own_system(value: Any, system: str) -> list[Any]:
     messages = as_messages(value)
     if messages[0].get("role") in ("system", "developer"):
         return messages

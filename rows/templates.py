@@ -12,11 +12,11 @@ from typing import Any
 
 from ..protocol.errors import RequestError
 from ..protocol.limits import past_limit
-from ..protocol.strict_json import loads
 from ..protocol.warnings import Remark
 from .images import Images, images_in, is_image, part_of
+from .values import json_in_cell
 
-MAX_STEPS = 64
+_MAX_STEPS = 64
 _STEP = re.compile(r"[.\[]")
 _ITEM = re.compile(r"\[(-?[0-9]{1,9})\]")
 _PLACEHOLDER = re.compile(r"(\{\{|\}\}|\{[^{}]*\})")
@@ -99,7 +99,7 @@ def key_in(fields: Mapping[str, Any], path: str) -> str | None:
     """The longest key that the path starts with, so a column called `meta.title` comes before `meta`."""
     if path in fields:
         return path
-    ends = [step.start() for step in islice(_STEP.finditer(path), MAX_STEPS)]
+    ends = [step.start() for step in islice(_STEP.finditer(path), _MAX_STEPS)]
     return next((path[:end] for end in reversed(ends) if path[:end] in fields), None)
 
 
@@ -110,9 +110,9 @@ def reach(columns: Mapping[str, Any], path: str, option: str) -> Any:
         raise RequestError(message, code="missing_column", param=option)
     value, rest = column(columns, name or path, option), path[len(name or path) :]
     while rest:
-        if isinstance(value, str):  # CSV holds lists and objects as JSON
+        if isinstance(value, str):
             with suppress(RequestError):
-                value = loads(value.encode(errors="backslashreplace"), MAX_STEPS)
+                value = json_in_cell(value)
         if (
             isinstance(value, list)
             and (item := _ITEM.match(rest))

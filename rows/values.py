@@ -23,6 +23,7 @@ Storage: TypeAlias = (
     Literal["json", "uuid", "bytes", "bool", "float16", "float32", "float64"] | dict[str, Any]
 )
 
+_MAX_CELL_DEPTH = 64
 _PACKED = {"float16": "e", "float32": "f"}
 _JSON_TYPES = {list: "an array", str: "a string", bool: "a boolean", type(None): "null"}
 
@@ -41,6 +42,11 @@ def read_object(
         raise RequestError(f"the row is {found}; each row must be one JSON object", code="invalid_row")
     plain = not storage and stored is row.data
     return fields if plain else MeantValues(fields, storage or {}, limits.max_json_depth), stored
+
+
+def json_in_cell(text: str) -> Any:
+    """CSV has only texts, so it holds lists and objects as JSON."""
+    return strict_json.loads(text.encode(errors="backslashreplace"), _MAX_CELL_DEPTH)
 
 
 def check_finite(body: dict[str, Any]) -> None:

@@ -4,10 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ...protocol import strict_json
 from ...protocol.errors import RequestError
 from ...protocol.warnings import Remark
 from ..templates import as_text
+from ..values import json_in_cell
 from .own_results import unwrapped
 
 # CSV has only texts, so it holds a list as JSON. So do Parquet files, where a list's items differ in shape.
@@ -19,7 +19,6 @@ _JSON_COLUMNS = frozenset(
     {"responses", "completions", "labels", "history", "documents", "input_ids", "images", "videos", "audios"}
     | {"tools", "functions", "tool_choice", "chat_template_kwargs"}
 )
-_MAX_DEPTH = 64
 _JSON_START = re.compile(r"\s*[\[{]")
 TURNS_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*(["'])(?:role|content|from|value)\1\s*:""")
 
@@ -87,10 +86,6 @@ class Cells:
             code="invalid_input",
             param="template",
         )
-
-
-def json_in_cell(text: str) -> Any:
-    return strict_json.loads(text.encode(errors="backslashreplace"), _MAX_DEPTH)
 
 
 def is_blank(value: Any) -> bool:

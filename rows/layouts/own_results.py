@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+from ...protocol.exports import FORMULA_STARTS
 from ..answers import answers_in
 
 _FLAT_COLUMNS = frozenset({"index", "error", "output", "finish_reason"})
-_ESCAPED_FORMULAS = ("'=", "'+", "'-", "'@", "'\t", "'\r")
+_ESCAPED_FORMULAS = tuple(f"'{start}" for start in FORMULA_STARTS)
 
 
 def is_export(columns: Mapping[str, Any]) -> bool:

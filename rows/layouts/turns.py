@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from ...protocol.errors import RequestError
-from .cells import json_in_cell
+from ..values import json_in_cell
 
 Turn = dict[str, Any]
 
