@@ -1,12 +1,10 @@
 """An adapter's own transformers model, which shares with its base every tensor that it does not change."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import Tensor
 
 from ..adapters.applying import Applying
@@ -18,6 +16,7 @@ from .checkpoint import adapter_kind
 from .files import ModelFiles
 from .recipe import CLASSIFICATION, FEATURES, Recipe
 from .transformer import explained, own_template
+from .weight_files import stored_weight
 from .weights import _keep_labels, skeleton
 
 
@@ -112,34 +111,12 @@ def _with_other_head(base: Any, files: ModelFiles, config: Any, recipe: Recipe, 
     names = {module: name for name, module in model.named_modules()}
     for module, name, empty in list(head_tensors(model)):
         key, prefix = f"{names[module]}.{name}".lstrip("."), f"{model.base_model_prefix}."
-        weight = _from_checkpoint(files.base, [key, prefix + key, key.removeprefix(prefix)])
+        weight = stored_weight(files.base, config, [key, prefix + key, key.removeprefix(prefix)])
         tied = module is model.get_output_embeddings() and getattr(config, "tie_word_embeddings", False)
         weight = like if tied and name == "weight" else weight
         if weight is not None and weight.shape == empty.shape:
             put(module, name, weight.to(like.device, like.dtype))
     return model
-
-
-def _from_checkpoint(files: ModelFiles, keys: list[str]) -> Tensor | None:
-    for single in ("model.safetensors", "pytorch_model.bin"):
-        shards = files.read_json(f"{single}.index.json").get("weight_map")
-        if shards or files.find(single):
-            paths = {
-                key: files.find(shards[key] if shards else single) for key in keys if key in (shards or keys)
-            }
-            found = (_read(path, key) for key, path in paths.items() if path)
-            return next((weight for weight in found if weight is not None), None)
-    return None
-
-
-def _read(path: Path, key: str) -> Tensor | None:
-    weight: Tensor | None
-    if path.name.endswith(".safetensors"):
-        with safe_open(path, "pt") as stored:
-            weight = stored.get_tensor(key) if key in stored.offset_keys() else None
-    else:
-        weight = torch.load(path, map_location="cpu", weights_only=True).get(key)
-    return weight if weight is not None and weight.element_size() > 1 else None  # a byte needs its scales
 
 
 def _check_complete(model: Any, files: ModelFiles, config: Any, recipe: Recipe) -> None:

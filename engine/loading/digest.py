@@ -8,14 +8,7 @@ from typing import Any
 
 from .files import ModelFiles
 
-# transformers takes the first of these that it finds. An index stands for its shards too.
-_WEIGHTS = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
-# What it may read for any tokenizer, beside the files that the tokenizer's class names.
+# What transformers may read for any tokenizer, beside the files that the tokenizer's class names.
 _TOKENIZER = (
     *("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer.[0-9]*.json", "tekken.json", "tokenizer.model*", "*.model"),
@@ -48,10 +41,8 @@ def on_base(revision: str, base: str) -> str:
 
 
 def _weights(files: ModelFiles, config: Any) -> set[Path]:
-    stated = getattr(config, "transformers_weights", None)
-    name = next(filter(files.find, [stated] if stated else _WEIGHTS), "")
-    shards = files.read_json(name).get("weight_map", {}).values() if name.endswith(".json") else ()
-    return {path for path in map(files.find, {name, *shards}) if path}
+    name, index = files.weight_index(config)
+    return {path for path in map(files.find, {name, *index.values()}) if path}
 
 
 def _was(former: str, read: dict[Path, bytes], folder: Path, files: ModelFiles) -> bool:

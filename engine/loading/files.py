@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -12,8 +13,13 @@ from ..adapters.settings import SETTINGS_FILE, Settings
 from ..model_info import EngineOptions, ModelError
 from .modules import list_modules
 
+WEIGHT_FILES = (  # transformers takes the first of these that it finds
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _TOP_FILES = ("config.json", "modules.json", SETTINGS_FILE)
-_WHOLE_WEIGHTS = ("model.safetensors.index.json", "model.safetensors", "pytorch_model.bin")
 
 
 def base_of(adapter: str) -> str | None:
@@ -82,6 +88,12 @@ class ModelFiles:
     def read_own_json(self, name: str) -> Any:
         return self._parsed(self.find_own(name), name)
 
+    def weight_index(self, config: Any) -> tuple[str, Mapping[str, str]]:
+        """The file that transformers takes for the weights, or ""; and if an index, each weight's part."""
+        stated = getattr(config, "transformers_weights", None)
+        name = next(filter(self.find, [stated] if stated else WEIGHT_FILES), "")
+        return name, self.read_json(name).get("weight_map", {}) if name.endswith(".json") else {}
+
     def adapter_settings(self) -> Settings:
         if not self.find_own(SETTINGS_FILE):
             raise ModelError(
@@ -91,7 +103,7 @@ class ModelFiles:
 
     def _named_base(self, adapter: Settings, options: EngineOptions) -> "ModelFiles":
         remedy = f"serve its base, with --lora NAME={self.name}"
-        if self.find("config.json") and any(map(self.find, _WHOLE_WEIGHTS)):  # it may be merged already
+        if self.find("config.json") and any(map(self.find, WEIGHT_FILES)):  # it may be merged already
             raise ModelError(
                 f"{self.name} holds both a model and an {SETTINGS_FILE}; give each its own folder"
             )

@@ -22,7 +22,8 @@ from .recipe import IMAGE_TEXT, Recipe, read_recipe
 from .sight import Sight, read_sight
 from .slices import load_slice, needs_whole_vocabulary
 from .transformer import read_transformer
-from .weights import check_quantisation, load_weights, stated_dtype, stored_dtype
+from .weight_files import stored_dtype
+from .weights import check_quantisation, load_weights, stated_dtype
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +69,7 @@ def load(options: EngineOptions, ranks: Ranks | None = None) -> Loaded:
     found = served.base or served
     info = found.info
     if not (options.dtype or stated_dtype(found.config)):
-        info = replace(info, dtype=default_dtype(stored_dtype(found.files), device))
+        info = replace(info, dtype=default_dtype(stored_dtype(found.files, found.config), device))
     announce(options.model, device, info.dtype)
     source = (found.files, found.config, found.recipe, info.dtype)
     if ranks:

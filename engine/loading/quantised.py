@@ -12,16 +12,15 @@ from safetensors import SafetensorError
 from torch import Tensor
 from transformers import GenerationConfig
 from transformers.modeling_utils import load_state_dict
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, WEIGHTS_INDEX_NAME, WEIGHTS_NAME
 
 from ..model_info import ModelError
 from ..quantisation.scheme import Scheme, Stored
 from ..quantisation.unread import Unread
 from .files import ModelFiles
+from .weight_files import stored_paths
 
 log = logging.getLogger(__name__)
 
-WEIGHT_FILES = (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
 # For inputs and a cache in FP8. Kernels that round inputs find their own scales, and none rounds the cache.
 _IDLE_SCALES = (
     *("input_scale", "input_zero_point", "output_scale", "output_zero_point", "activation_scale"),
@@ -60,18 +59,6 @@ def named(files: ModelFiles) -> Iterator[None]:
         yield
     except ModelError as error:
         raise ModelError(f"{files.name}: {error}") from None
-
-
-def stored_paths(files: ModelFiles, config: Any) -> list[Path]:
-    stated = getattr(config, "transformers_weights", None)
-    if not (name := next(filter(files.find, [stated] if stated else WEIGHT_FILES), None)):
-        raise ModelError(f"{files.name} has no {stated or WEIGHT_FILES[0]}, nor an index of its parts")
-    index = files.read_json(name).get("weight_map", {}) if name.endswith(".json") else {}
-    parts = sorted(set(index.values())) or [name]
-    paths = {part: files.find(part) for part in parts}
-    if missing := [part for part, path in paths.items() if not path]:
-        raise ModelError(f"{files.name} lacks {missing[0]}, which {name} lists")
-    return list(filter(None, paths.values()))
 
 
 def report_memory(files: ModelFiles, config: Any, model: Any) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import nn
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -20,9 +19,10 @@ from ..quantisation.holding import hold, to_round
 from .files import ModelFiles
 from .keeping import Keep, keeping
 from .leftovers import check_leftovers
-from .quantised import add_generation_config, as_plain, named, read_unread, report_memory, stored_paths
+from .quantised import add_generation_config, as_plain, named, read_unread, report_memory
 from .recipe import CLASSIFICATION, FEATURES, IMAGE_TEXT, Recipe
 from .transformer import explained
+from .weight_files import stored_paths
 
 
 def load_weights(
@@ -108,17 +108,6 @@ def count_bytes(
 def stated_dtype(config: Any) -> torch.dtype | None:
     dtype: torch.dtype | None = config.dtype or config.get_text_config().dtype
     return dtype
-
-
-def stored_dtype(files: ModelFiles) -> torch.dtype | None:
-    """That of the first weight, which transformers takes where the configuration states none."""
-    shards = files.read_json("model.safetensors.index.json").get("weight_map", {}).values()
-    if not (path := files.find(min(shards, default="model.safetensors"))):
-        return None
-    floats = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-    with explained(files), safe_open(path, "pt") as stored:
-        types = (stored.get_slice(name).get_dtype() for name in stored.offset_keys() if "_scale" not in name)
-        return next((floats[name] for name in types if name in floats), None)
 
 
 def _auto_class(task: str, config: Any) -> Any:

@@ -15,8 +15,8 @@ from safetensors.torch import save_file
 from ..kernels.quantised import dense
 from ..loading.checkpoint import kind_of
 from ..loading.devices import claim_device
-from ..loading.files import ModelFiles
-from ..loading.quantised import WEIGHT_FILES, named, read_unread
+from ..loading.files import WEIGHT_FILES, ModelFiles
+from ..loading.quantised import named, read_unread
 from ..loading.transformer import read_transformer
 from ..model_info import EngineOptions
 from ..quantisation import Scheme, read_scheme

@@ -105,6 +105,9 @@ def test_a_wrong_folder_or_base_is_refused(tmp_path):
     (empty / WEIGHTS).unlink()
     moved = edited(tmp_path, adapter, "moved", adapter_config={"base_model_name_or_path": "/gone/base"})
     both = shutil.copytree(adapter, edited(tmp_path, base, "both"), dirs_exist_ok=True)
+    parted = edited(tmp_path, both, "parted")
+    (parted / "model.safetensors").unlink()
+    (parted / "pytorch_model.bin.index.json").write_text("{}")
     for start, named in [
         (lambda: answer(base, base), "has no adapter_config.json"),
         (lambda: answer(base, cut), "is damaged"),
@@ -112,6 +115,7 @@ def test_a_wrong_folder_or_base_is_refused(tmp_path):
         (lambda: answer(tiny_model("qwen3"), adapter), f"but the base needs .*it was made for {base}"),
         (lambda: start_engine(moved), f"/gone/base .*--lora NAME={moved}"),
         (lambda: start_engine(both), "both a model and an adapter_config.json"),
+        (lambda: start_engine(parted), "both a model and an adapter_config.json"),
         (lambda: start_engine(base, lora=(("a", str(adapter)), ("a", str(adapter)))), "a name of its own"),
     ]:
         with pytest.raises(ModelError, match=named):
@@ -152,6 +156,19 @@ def test_experts_that_were_trained_apart_get_their_terms(tmp_path, family):
     save_file(weights, tmp_path / WEIGHTS)
     assert any(f"experts.3.{names[1]}" in key for key in weights)
     assert_follows(peft_model(base, tmp_path), *answer(base, tmp_path))
+
+
+def test_the_bases_head_comes_from_the_file_that_its_configuration_names(tmp_path):
+    base = tiny_model(kind="reward")
+    renamed = edited(tmp_path, base, "renamed", config={"transformers_weights": "own.safetensors"})
+    (renamed / "model.safetensors").rename(renamed / "own.safetensors")
+    adapter = with_weights(
+        edited(tmp_path, tiny_adapter(base, "reward"), adapter_config={"modules_to_save": None}),
+        lambda weights: {key: weight for key, weight in weights.items() if "score" not in key},
+    )
+    engines = [engine_with(each, {"tuned": adapter}, kind="embedding") for each in (base, renamed)]
+    usual, found = (engine.run([Request(tuple(IDS), adapter="tuned")])[0] for engine in engines)
+    np.testing.assert_array_equal(found.values, usual.values)
 
 
 def test_an_adapter_of_the_text_model_alone_fits_the_whole_model(tmp_path):
