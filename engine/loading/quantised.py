@@ -14,7 +14,7 @@ from transformers import GenerationConfig
 from transformers.modeling_utils import load_state_dict
 
 from ..model_info import ModelError
-from ..quantisation.scheme import Scheme, Stored
+from ..quantisation.scheme import Scheme, Tensors
 from ..quantisation.unread import Unread
 from .files import ModelFiles
 from .weight_files import stored_paths
@@ -28,14 +28,14 @@ _IDLE_SCALES = (
 )
 
 
-def read_unread(files: ModelFiles, config: Any, scheme: Scheme | None) -> tuple[Stored, list[str]]:
+def read_unread(files: ModelFiles, config: Any, scheme: Scheme | None) -> tuple[Tensors, list[str]]:
     """The checkpoint as if it were plain; and patterns for its biases that are zero throughout.
 
     GPTQ's tools store those for layers that have none.
     """
     stored = _mapped(files, stored_paths(files, config))
     with named(files):
-        found: Stored = dict(scheme.take(stored)) if scheme else {}
+        found: Tensors = dict(scheme.take(stored)) if scheme else {}
     if scheme and not found:
         raise ModelError(f"{files.name} declares {scheme.name} quantisation, but none of its weights has it")
     biases = _zero_biases(found, stored)
@@ -85,8 +85,8 @@ def add_generation_config(files: ModelFiles, model: Any) -> None:
         model.generation_config = read(files.read_json(own.name if own else "config.json"))
 
 
-def _mapped(files: ModelFiles, paths: Iterable[Path]) -> Stored:
-    stored: Stored = {}
+def _mapped(files: ModelFiles, paths: Iterable[Path]) -> Tensors:
+    stored: Tensors = {}
     for path in paths:
         try:
             stored |= load_state_dict(str(path))
@@ -95,7 +95,7 @@ def _mapped(files: ModelFiles, paths: Iterable[Path]) -> Stored:
     return stored
 
 
-def _zero_biases(quantised: Iterable[str], stored: Stored) -> list[str]:
+def _zero_biases(quantised: Iterable[str], stored: Tensors) -> list[str]:
     by_layer: dict[str, list[Tensor]] = defaultdict(list)
     for layer in (name.removesuffix(".weight") for name in quantised):
         if (bias := stored.get(f"{layer}.bias")) is not None:

@@ -10,7 +10,7 @@ from .scheme import (
     Found,
     Scheme,
     Settings,
-    Stored,
+    Tensors,
     Unsupported,
     fitting,
     group_size,
@@ -32,10 +32,10 @@ def read(settings: Settings) -> Scheme:
     if settings.get("backend") == "llm-awq":
         raise Unsupported("AWQ in the layout of llm-awq")
     group = group_size(settings.get("group_size", settings.get("q_group_size", 128)))
-    return Scheme("AWQ", group, partial(_take, group=group, has_zeros=settings.get("zero_point", True)))
+    return Scheme("AWQ", partial(_take, group=group, has_zeros=settings.get("zero_point", True)))
 
 
-def _take(stored: Stored, group: int, has_zeros: bool) -> Found:
+def _take(stored: Tensors, group: int, has_zeros: bool) -> Found:
     for layer in layers_with(stored, ".qweight"):
         words, scales = taken(stored, f"{layer}.qweight", torch.int32), taken(stored, f"{layer}.scales")
         zeros = (

@@ -12,7 +12,7 @@ from .scheme import (
     Found,
     Scheme,
     Settings,
-    Stored,
+    Tensors,
     Unsupported,
     fitting,
     group_size,
@@ -48,11 +48,9 @@ def read(settings: Settings) -> Scheme:
             raise Unsupported(f"{_PLACE} with a config group that describes no weights")
         require(group, _PLACE, format=_FORMATS)
         number, size = _number(weights), group_size(weights.get("group_size"))
+        activations = ("float8", "float4") if number == "float4" else ("float8",)
         for side in ("input_activations", "output_activations"):
-            if group.get(side) and _number(group[side]) not in (
-                "float8",
-                number if number == "float4" else "",
-            ):
+            if group.get(side) and _number(group[side]) not in activations:
                 raise Unsupported(f"{_PLACE} with {_number(group[side])} {side}")
         if number == "float8":
             blocks.append(_block(weights, size))
@@ -64,12 +62,12 @@ def read(settings: Settings) -> Scheme:
         else:
             raise Unsupported(f"{_PLACE} with {number} weights" + f" in groups of {size}" * bool(size))
 
-    def take(stored: Stored) -> Found:
+    def take(stored: Tensors) -> Found:
         yield from fp8.take(stored, blocks, rounds_inputs) if blocks else ()
         yield from _take_packed(stored, sizes, symmetric) if sizes else ()
 
     scaled = rounds_inputs and any(not columns for _, columns in blocks)
-    return Scheme(_PLACE, max([*sizes, *(columns for _, columns in blocks)]), take, scaled)
+    return Scheme(_PLACE, take, scaled)
 
 
 def _number(arguments: Settings) -> str:
@@ -83,7 +81,7 @@ def _block(weights: Settings, size: int) -> fp8.Block:
     return (1, size) if size or weights.get("strategy") == "channel" else fp8.TENSOR
 
 
-def _take_packed(stored: Stored, sizes: Sequence[int], symmetric: bool) -> Found:
+def _take_packed(stored: Tensors, sizes: Sequence[int], symmetric: bool) -> Found:
     for layer in layers_with(stored, "_packed"):
         scales = taken(stored, f"{layer}_scale")
         if scales.dtype == torch.uint8:

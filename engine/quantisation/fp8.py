@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..kernels.quantised import Quantised, Weight, dense
 from ..model_info import ModelError
-from .scheme import Found, Scheme, Settings, Stored, Unsupported, require, whole
+from .scheme import Found, Scheme, Settings, Tensors, Unsupported, require, whole
 from .unread import Unread
 
 Block = tuple[int, int]  # the rows and columns that share a scale; 0 is all
@@ -28,9 +28,9 @@ def read(settings: Settings) -> Scheme:
         expert_dtype=(None, "fp8"),
     )
     if not settings.get("weight_block_size"):
-        return Scheme("FP8", 0, partial(take, blocks=[TENSOR, ROW]), scaled=True)
+        return Scheme("FP8", partial(take, blocks=[TENSOR, ROW]), scaled=True)
     block = block_of(settings["weight_block_size"])
-    return Scheme("block FP8", block[1], partial(take, blocks=[block]))
+    return Scheme("block FP8", partial(take, blocks=[block]))
 
 
 def block_of(stated: object) -> Block:
@@ -40,7 +40,7 @@ def block_of(stated: object) -> Block:
     raise Unsupported(f"FP8 in blocks of {stated}")
 
 
-def take(stored: Stored, blocks: Sequence[Block], rounds_inputs: bool = True) -> Found:
+def take(stored: Tensors, blocks: Sequence[Block], rounds_inputs: bool = True) -> Found:
     for name in [name for name, codes in stored.items() if codes.dtype == torch.float8_e4m3fn]:
         if (key := next((name + end for end in _SCALES if name + end in stored), None)) is None:
             continue

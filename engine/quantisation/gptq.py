@@ -11,7 +11,7 @@ from .scheme import (
     Found,
     Scheme,
     Settings,
-    Stored,
+    Tensors,
     fitting,
     group_size,
     later,
@@ -43,10 +43,10 @@ def read(settings: Settings) -> Scheme:
     groups += [group_size(own["group_size"]) for own in overrides if "group_size" in own]
     second = "gptq_v2" in {str(settings.get(name)).lower() for name in ("format", "checkpoint_format")}
     take = partial(_take, sizes=groups, lowered=not second, symmetric=settings.get("sym", True))
-    return Scheme("GPTQ", max(groups), take)
+    return Scheme("GPTQ", take)
 
 
-def _take(stored: Stored, sizes: Sequence[int], lowered: bool, symmetric: bool) -> Found:
+def _take(stored: Tensors, sizes: Sequence[int], lowered: bool, symmetric: bool) -> Found:
     for layer in layers_with(stored, ".qweight"):
         words, zeros = (taken(stored, f"{layer}.{part}", torch.int32) for part in ("qweight", "qzeros"))
         scales, groups = taken(stored, f"{layer}.scales"), stored.pop(f"{layer}.g_idx", None)

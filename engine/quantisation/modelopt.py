@@ -21,4 +21,4 @@ def read(settings: Settings) -> Scheme:
     blocks = [*[fp8.TENSOR] * (_BY_TENSOR in algorithms), *[fp8.ROW] * (_BY_ROW in algorithms)]
     blocks += [(side, side) for side in sides]
     take = partial(fp8.take, blocks=blocks, rounds_inputs=not sides)
-    return Scheme("ModelOpt's FP8", max(sides, default=0), take, scaled=not sides)
+    return Scheme("ModelOpt's FP8", take, scaled=not sides)

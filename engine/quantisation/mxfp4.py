@@ -6,14 +6,14 @@ import torch
 from torch import Tensor
 
 from ..kernels.quantised import Quantised
-from .scheme import Found, Scheme, Settings, Stored, later, layers_with, taken
+from .scheme import Found, Scheme, Settings, Tensors, later, layers_with, taken
 from .unread import Unread
 
 GROUP = 32
 
 
 def read(settings: Settings) -> Scheme:
-    return Scheme("MXFP4", GROUP, _take)
+    return Scheme("MXFP4", _take)
 
 
 def unread(name: str, codes: Tensor, scales: Tensor) -> Unread:
@@ -21,7 +21,7 @@ def unread(name: str, codes: Tensor, scales: Tensor) -> Unread:
     return later(name, shape, partial(Quantised, "e2m1", codes, scales, GROUP, torch.float32))
 
 
-def _take(stored: Stored) -> Found:
+def _take(stored: Tensors) -> Found:
     """gpt-oss keeps its experts as [inputs, outputs], but stores them turned."""
     for name in layers_with(stored, "_blocks"):
         blocks, scales = (taken(stored, f"{name}_{part}", torch.uint8) for part in ("blocks", "scales"))

@@ -12,16 +12,15 @@ from ..model_info import ModelError
 from .unread import Unread
 
 Settings = Mapping[str, Any]  # a quantization_config
-Stored = dict[str, Tensor]  # a checkpoint's tensors, mapped from its files
+Tensors = dict[str, Tensor]  # a checkpoint's tensors, mapped from its files
 Found = Iterator[tuple[str, Unread]]
 
 
 @dataclass(frozen=True, slots=True)
 class Scheme:
     name: str
-    group: int  # columns of a weight can be cut at multiples of this; 0 anywhere
     # Takes the tensors that make up each quantised weight out of the checkpoint's, and yields it by name.
-    take: Callable[[Stored], Found]
+    take: Callable[[Tensors], Found]
     scaled: bool = False  # a GPU may round the inputs of some of its weights to FP8
 
 
@@ -33,9 +32,8 @@ def require(settings: Settings, place: str, **allowed: Collection[object]) -> No
     """None stands for a setting that is left out, or empty."""
     for name, values in allowed.items():
         value = settings.get(name)
-        if (
-            None if value in ({}, [], "") else value.lower() if isinstance(value, str) else value
-        ) not in values:
+        lowered = value.lower() if isinstance(value, str) else value
+        if (None if value in ({}, [], "") else lowered) not in values:
             raise Unsupported(f"{place} with {name} {value}")
 
 
@@ -48,11 +46,11 @@ def group_size(value: object) -> int:
     return value
 
 
-def layers_with(stored: Stored, suffix: str) -> list[str]:
+def layers_with(stored: Tensors, suffix: str) -> list[str]:
     return [name.removesuffix(suffix) for name in stored if name.endswith(suffix)]
 
 
-def taken(stored: Stored, name: str, dtype: torch.dtype | None = None) -> Tensor:
+def taken(stored: Tensors, name: str, dtype: torch.dtype | None = None) -> Tensor:
     if name not in stored:
         raise ModelError(f"{name} is missing")
     if dtype and stored[name].dtype != dtype:
