@@ -7,7 +7,7 @@ from typing import Any
 from ..engine.pictures import Picture
 from ..protocol.bodies.decisions import Asset
 from ..protocol.images import data_url, is_url, media_type_of_base64
-from .images import Viewer
+from .images import ImageReader
 
 
 def url_of(asset: Asset | str) -> str:
@@ -17,8 +17,8 @@ def url_of(asset: Asset | str) -> str:
 
 
 class Assets:
-    def __init__(self, pictures: Mapping[str, Picture], viewer: Viewer) -> None:
-        self._pictures, self._viewer = pictures, viewer
+    def __init__(self, pictures: Mapping[str, Picture], image_reader: ImageReader) -> None:
+        self._pictures, self._image_reader = pictures, image_reader
         self._names = re.compile(f"({'|'.join(map(re.escape, sorted(pictures, key=len, reverse=True)))})")
         self.unused = dict.fromkeys(pictures)
 
@@ -27,7 +27,7 @@ class Assets:
 
     def parts_of(self, text: str, shown: list[Picture]) -> list[dict[str, str]]:
         """As a chat template takes them. The images are added to `shown`."""
-        self._viewer.check_count(len(shown) + self.count_in(text))
+        self._image_reader.check_count(len(shown) + self.count_in(text))
         parts = []
         for at, piece in enumerate(self._names.split(text)):
             if at % 2:
@@ -46,4 +46,4 @@ class Assets:
         return self.parts_of(value, shown) if isinstance(value, str) and self.count_in(value) else value
 
     def expanding(self, shown: Sequence[Picture]) -> Callable[[str], str]:
-        return lambda prompt: self._viewer.expand(prompt, shown)
+        return lambda prompt: self._image_reader.expand(prompt, shown)

@@ -29,7 +29,7 @@ def prepare(model: ServedModel, body: DecisionBody, origin: Origin) -> Tokenizin
         _check_characters(model, question, "a question", "shorten it")
     seen = yield from model.see([*map(url_of, body.assets.values())], origin.scope)
     named = dict(zip(body.assets, seen.pictures, strict=True))
-    assets = Assets(named, model.viewer) if named and model.viewer else None
+    assets = Assets(named, model.image_reader) if named and model.image_reader else None
     asked, cut = yield from _fitted(model, body, writer.questions(given), assets)
     requests = tuple(
         Request(

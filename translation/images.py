@@ -40,7 +40,7 @@ def no_images(model_name: str) -> RequestError:
     return RequestError(message, code="unsupported_model", param="model")
 
 
-class Viewer:
+class ImageReader:
     """Works on several images at a time, of whichever rows are being prepared together."""
 
     def __init__(self, info: ModelInfo, tokenizer_files: Mapping[str, bytes], settings: Settings) -> None:

@@ -16,7 +16,7 @@ from ..protocol.warnings import Remark
 from .batching import Tokenizing
 from .chat_templates import ChatTemplate
 from .decision_prompts import DecisionPrompts
-from .images import Seen, Viewer, no_images
+from .images import ImageReader, Seen, no_images
 from .tokenizer import Tokenizer
 
 
@@ -26,15 +26,15 @@ class ServedModel:
     info: ModelInfo
     tokenizer: Tokenizer
     fingerprint: str
-    viewer: Viewer | None = None  # None where only texts are read
+    image_reader: ImageReader | None = None  # None where only texts are read
 
     def see(self, urls: Sequence[str], scope: str) -> Tokenizing[Seen]:
         if not urls:
             return Seen()
         if self.info.image_placeholder is None:
             raise no_images(self.name)
-        assert self.viewer
-        return (yield from self.viewer.see(urls, scope))
+        assert self.image_reader
+        return (yield from self.image_reader.see(urls, scope))
 
     @cached_property
     def plain_template(self) -> ChatTemplate:

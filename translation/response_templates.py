@@ -12,7 +12,8 @@ from .families import GEMMA_QUOTE, Thinking
 Field = dict[str, Any]
 Fields = dict[str, Field]
 
-_KINDS = {"reasoning_content": "reasoning", "thinking": "reasoning", "reasoning": "reasoning"} | {
+_KINDS = {
+    **dict.fromkeys(("reasoning_content", "thinking", "reasoning"), "reasoning"),
     "content": "content",
     "tool_calls": "calls",
 }

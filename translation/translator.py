@@ -12,10 +12,10 @@ from ..protocol.bodies import ENDPOINT_KINDS, Endpoint, parse_body
 from ..protocol.bodies.generation import GenerationBody
 from ..protocol.errors import RequestError
 from ..settings import Settings
-from . import chat, completions, decisions, embeddings, remarks, responses, rewards, scores
+from . import chat, completions, decisions, embeddings, framing, remarks, responses, rewards, scores
 from .batching import Tokenizing, each, run
 from .encoding import check_unicode
-from .images import Viewer
+from .images import ImageReader
 from .records import Order, Origin, Prepared, Reply, ServedModel
 from .tokenizer import TextError, Tokenizer
 
@@ -48,7 +48,7 @@ class Translator:
         settings: Settings | None = None,
     ) -> None:
         """`settings` has the limits on images. Unset, they are the defaults, and no URL is fetched."""
-        self._viewer = Viewer(info, tokenizer_files, settings or Settings.model_construct())
+        self._image_reader = ImageReader(info, tokenizer_files, settings or Settings.model_construct())
         tokenizer = Tokenizer(tokenizer_files, trust_remote_code=trust_remote_code)
         self._max_n = max_n
         self._serve(model_name, info, tokenizer)
@@ -61,7 +61,7 @@ class Translator:
         return other
 
     def _serve(self, model_name: str, info: ModelInfo, tokenizer: Tokenizer) -> None:
-        self._model = ServedModel(model_name, info, tokenizer, info.fingerprint, self._viewer)
+        self._model = ServedModel(model_name, info, tokenizer, info.fingerprint, self._image_reader)
         self._lacking = remarks.on_model(info)
         self._model_within = functools.lru_cache(maxsize=16)(self._with_length)
 
@@ -111,7 +111,7 @@ class Translator:
             return 0
         bodies = ({"input": "a", "prompt_name": name} for name in (None, *info.prompts))
         framed = max(self.prepare("/v1/embeddings", body, 0, "").prompt_tokens for body in bodies)
-        joins = any(info.prompts.values()) or info.input_format in ("flat", "structured")
+        joins = any(info.prompts.values()) or framing.takes_messages(self._model)
         return framed - len(self.token_spans("a")) + 2 * joins  # a text's ends may then be spelled otherwise
 
     def _attempt(self, order: Order) -> Tokenizing[Prepared | Exception]:

@@ -19,7 +19,7 @@ from ..kernels.quantised import Quantised, dense
 from ..model_info import ModelError
 from .lora import LINEAR, ExpertLora, Lora, attach, merged_experts, put, tensors_of, weight_of
 from .places import Places
-from .settings import SETTINGS_FILE, Settings, is_among
+from .settings import ADAPTER_FILE, Settings, is_among
 from .stored import Stored
 
 Parts = Mapping[str, Tensor]
@@ -85,7 +85,7 @@ class Applying:
         elif any(is_among(f"{outer}.{own}", self._settings.parameters) for own in tensors_of(module)):
             self._adapt_parameter(name, module, parts, stored)
         elif not (self._settings.is_target(name) or (self._settings.ties and self._places.is_end(module))):
-            raise self._fault(f"it has weights for {name}, which its {SETTINGS_FILE} does not target")
+            raise self._fault(f"it has weights for {name}, which its {ADAPTER_FILE} does not target")
         elif isinstance(module, nn.Embedding):
             self._require(name, parts, {"lora_embedding_A", "lora_embedding_B"})
             factors = {f"lora_{side}.weight": parts[f"lora_embedding_{side}"] for side in "AB"}
@@ -198,7 +198,7 @@ class Applying:
         down, up = parts["lora_A.weight"], parts["lora_B.weight"]
         if down.dim() == 2 and down.shape[1] == inputs and len(down) != rank:
             raise self._fault(
-                f"{name} has rank {len(down) // experts}, but {SETTINGS_FILE} says {rank // experts}"
+                f"{name} has rank {len(down) // experts}, but {ADAPTER_FILE} says {rank // experts}"
             )
         self._expect(f"{name}.lora_A", down, (rank, inputs))
         self._expect(f"{name}.lora_B", up, (outputs, rank))

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 from ..model_info import Kind, ModelError
 
-SETTINGS_FILE = "adapter_config.json"
+ADAPTER_FILE = "adapter_config.json"
 MERGE = "merge it into its base model with peft"
 
 Names = str | Sequence[str]  # a pattern for a module's whole name, or endings of one
@@ -124,15 +124,15 @@ def _refusal(name: str, what: str, remedy: str) -> ModelError:
 def _checked(name: str, stated: Any) -> dict[str, Any]:
     """The settings that have a value. peft writes every one that it knows, and most are off."""
     if not isinstance(stated, dict):
-        raise ModelError(f"{name}: {SETTINGS_FILE} must hold a JSON object")
+        raise ModelError(f"{name}: {ADAPTER_FILE} must hold a JSON object")
     given = {key: value for key, value in stated.items() if value is not None}
     if (method := given.get("peft_type")) != "LORA":
-        raise _refusal(name, f"the peft_type {method} of its {SETTINGS_FILE}", "only LORA is served")
+        raise _refusal(name, f"the peft_type {method} of its {ADAPTER_FILE}", "only LORA is served")
     if others := sorted(key for key in given.keys() - _APPLIED.keys() - _INERT if given[key]):
-        raise _refusal(name, f"{', '.join(others)} in its {SETTINGS_FILE}", MERGE)
+        raise _refusal(name, f"{', '.join(others)} in its {ADAPTER_FILE}", MERGE)
     for key in sorted(given.keys() & _APPLIED.keys()):
         if not (isinstance(given[key], _APPLIED[key]) and _is_sound(key, given[key])):
-            raise ModelError(f"{name}: {key} in {SETTINGS_FILE} cannot be {str(given[key])[:80]}")
+            raise ModelError(f"{name}: {key} in {ADAPTER_FILE} cannot be {str(given[key])[:80]}")
     if given.get("task_type") not in _KINDS:
         remedy = "it must generate, embed or classify whole texts"
         raise _refusal(name, f"the task_type {given['task_type']}", remedy)

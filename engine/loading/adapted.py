@@ -10,14 +10,14 @@ from torch import Tensor
 from ..adapters.applying import Applying
 from ..adapters.lora import put, twin
 from ..adapters.places import head_tensors
-from ..adapters.stored import WEIGHT_FILES, Stored
+from ..adapters.stored import ADAPTER_WEIGHT_FILES, Stored
 from ..model_info import EngineOptions, Kind, ModelError
 from .checkpoint import adapter_kind
 from .files import ModelFiles
-from .recipe import CLASSIFICATION, FEATURES, Recipe
+from .recipe import CLASSIFICATION, Recipe
 from .transformer import explained, own_template
 from .weight_files import stored_weight
-from .weights import _keep_labels, skeleton
+from .weights import keep_labels, skeleton
 
 
 def adapter_options(
@@ -48,8 +48,8 @@ def _check_revision(files: ModelFiles, base: ModelFiles) -> None:
 
 def read_stored(files: ModelFiles, config: Any, options: EngineOptions) -> Stored:
     """Also gives the base's `config` the sizes and labels that the adapter was trained with."""
-    if not (path := next(filter(None, map(files.find_own, WEIGHT_FILES)), None)):
-        raise ModelError(f"the adapter {files.name} has no {WEIGHT_FILES[0]}")
+    if not (path := next(filter(None, map(files.find_own, ADAPTER_WEIGHT_FILES)), None)):
+        raise ModelError(f"the adapter {files.name} has no {ADAPTER_WEIGHT_FILES[0]}")
     stored, text = Stored.read(files.name, path, options.ignore_weights), config.get_text_config()
     text.vocab_size = stored.vocabulary or text.vocab_size
     if stored.labels:
@@ -88,7 +88,7 @@ def adapted_model(
     Applying(model, files.adapter, like, alone).apply(stored)
     _check_complete(model, files, config, recipe)
     if recipe.label_ids:
-        _keep_labels(files, model, recipe.label_ids)
+        keep_labels(files, model, recipe.label_ids)
         model.get_output_embeddings().to(like.device)
     return model.eval().requires_grad_(False)
 
@@ -102,8 +102,7 @@ def _with_other_head(base: Any, files: ModelFiles, config: Any, recipe: Recipe, 
     if body is None:
         raise files.refusal(f"a {type(wanted).__name__} within {type(base).__name__}", "give it as MODEL")
     if hasattr(wanted, "pooler"):
-        unread = recipe.task == FEATURES and recipe.pooler and recipe.pooler.modes
-        body.pooler = None if unread else wanted.pooler
+        body.pooler = None if recipe.pools_tokens else wanted.pooler
     if wanted is model:
         model = body
     else:

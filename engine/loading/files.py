@@ -9,7 +9,7 @@ from typing import Any
 
 from huggingface_hub import errors, hf_hub_download
 
-from ..adapters.settings import SETTINGS_FILE, Settings
+from ..adapters.settings import ADAPTER_FILE, Settings
 from ..model_info import EngineOptions, ModelError
 from .modules import list_modules
 
@@ -19,7 +19,7 @@ WEIGHT_FILES = (  # transformers takes the first of these that it finds
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_TOP_FILES = ("config.json", "modules.json", SETTINGS_FILE)
+_TOP_FILES = ("config.json", "modules.json", ADAPTER_FILE)
 
 
 def base_of(adapter: str) -> str | None:
@@ -45,7 +45,7 @@ class ModelFiles:
         self.commit = None if self.folder else self._first_download(options.revision).parent.name
         self.modules = list_modules(self.read_json, options)
         self.subfolder = self.modules[0].path if self.modules else ""
-        self.adapter = self.adapter_settings() if base or self.find(SETTINGS_FILE) else None
+        self.adapter = self.adapter_settings() if base or self.find(ADAPTER_FILE) else None
         self._own_modules = bool(self.modules)
         if on_its_own:
             return
@@ -95,17 +95,17 @@ class ModelFiles:
         return name, self.read_json(name).get("weight_map", {}) if name.endswith(".json") else {}
 
     def adapter_settings(self) -> Settings:
-        if not self.find_own(SETTINGS_FILE):
+        if not self.find_own(ADAPTER_FILE):
             raise ModelError(
-                f"{self.name} has no {SETTINGS_FILE}; give a folder that peft saved an adapter in"
+                f"{self.name} has no {ADAPTER_FILE}; give a folder that peft saved an adapter in"
             )
-        return Settings.read(self.name, self.read_own_json(SETTINGS_FILE))
+        return Settings.read(self.name, self.read_own_json(ADAPTER_FILE))
 
     def _named_base(self, adapter: Settings, options: EngineOptions) -> "ModelFiles":
         remedy = f"serve its base, with --lora NAME={self.name}"
         if self.find("config.json") and any(map(self.find, WEIGHT_FILES)):  # it may be merged already
             raise ModelError(
-                f"{self.name} holds both a model and an {SETTINGS_FILE}; give each its own folder"
+                f"{self.name} holds both a model and an {ADAPTER_FILE}; give each its own folder"
             )
         if not adapter.base:
             raise ModelError(f"the adapter {self.name} names no base model; {remedy}")

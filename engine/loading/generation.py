@@ -23,8 +23,8 @@ _SEARCHES: dict[str, object] = {  # ways to search that we lack, each with the v
 def read_facts(files: ModelFiles, config: Any, tokenizer: Any, options: EngineOptions) -> dict[str, Any]:
     """Fields of `ModelInfo`."""
     # Older checkpoints keep these in config.json, and transformers still reads them there.
-    name = "generation_config.json"
-    settings = files.read_json(name if files.find(name) else "config.json")
+    own = "generation_config.json"
+    settings = files.read_json(own if files.find(own) else "config.json")
     ends = settings.get("eos_token_id", getattr(config.get_text_config(), "eos_token_id", None))
     defaults = {name: settings[name] for name in _SAMPLING_DEFAULTS if settings.get(name) is not None}
     if settings.get("do_sample") is False:

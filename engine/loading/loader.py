@@ -87,10 +87,8 @@ def _loaded(found: Described, model: Any, info: ModelInfo, alone: bool) -> Loade
     """`model` and `info` are those of its base, if it has one."""
     if found.base and found.stored:
         own = (found.files, found.config, found.recipe, found.stored)
-        model, info = (
-            adapted_model(model, found.base.recipe, *own, alone),
-            replace(found.info, dtype=info.dtype),
-        )
+        model = adapted_model(model, found.base.recipe, *own, alone)
+        info = replace(found.info, dtype=info.dtype)
     loaded = Loaded(model, info, found.tokenizer, found.recipe.pooler, sight=found.sight)
     if info.kind != "generation" or not model.can_generate():
         return loaded

@@ -39,6 +39,11 @@ class Recipe:
     label_ids: tuple[int, ...] = ()  # the language head is cut down to these tokens
     obstacle: str | None = None  # to the packed back end
 
+    @property
+    def pools_tokens(self) -> bool:
+        """Then a body's own pooler, such as BERT's, is never read."""
+        return bool(self.task == FEATURES and self.pooler and self.pooler.modes)
+
 
 def read_recipe(
     files: ModelFiles, kind: Kind, transformer: Transformer, route: str | None, device: torch.device

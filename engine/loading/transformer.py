@@ -21,15 +21,7 @@ USAGE_FILE, SETTINGS_FILE = "config_sentence_transformers.json", "sentence_bert_
 
 _KINDS: dict[str, Kind] = {"SentenceTransformer": "embedding", "CrossEncoder": "reward"}
 # Older versions named SETTINGS_FILE for the family.
-_FAMILIES = (
-    "bert",
-    "roberta",
-    "distilbert",
-    "camembert",
-    "albert",
-    "xlm-roberta",
-    "xlnet",
-)
+_FAMILIES = ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 _OLD_NAMES = {
     "model_args": "model_kwargs",
     "tokenizer_args": "processor_kwargs",

@@ -69,7 +69,7 @@ def load_weights(
             hold(model, getattr(torch, dtype), quantize == "fp8", keep)
         report_memory(files, config, model)
     if recipe.label_ids:
-        _keep_labels(files, model, recipe.label_ids)
+        keep_labels(files, model, recipe.label_ids)
     return model.eval().requires_grad_(False)
 
 
@@ -132,15 +132,15 @@ def _check_complete(files: ModelFiles, config: Any, recipe: Recipe, report: Mapp
         raise ModelError(
             f"{files.name}: {name} has the shape {[*stored]}, but config.json says {[*expected]}"
         )
-    unread_pooler = recipe.task == FEATURES and recipe.pooler and recipe.pooler.modes
-    if missing := sorted(name for name in report["missing_keys"] if not (unread_pooler and "pooler" in name)):
+    missing = sorted(key for key in report["missing_keys"] if not (recipe.pools_tokens and "pooler" in key))
+    if missing:
         message = f"{files.name} is no {recipe.kind} model: it has no weights for {', '.join(missing[:3])}"
         if recipe.task == CLASSIFICATION and "ForCausalLM" in str(config.architectures):
             message += "; to score by yes and no, give a --chat-template with the roles query and document"
         raise ModelError(message)
 
 
-def _keep_labels(files: ModelFiles, model: Any, ids: Sequence[int]) -> None:
+def keep_labels(files: ModelFiles, model: Any, ids: Sequence[int]) -> None:
     """Cuts the language head down to these tokens, in float32: a score is a gap between large logits."""
     whole = model.get_output_embeddings()
     if type(whole) is not nn.Linear or not all(0 <= token < whole.out_features for token in ids):

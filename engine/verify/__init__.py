@@ -11,7 +11,7 @@ from itertools import cycle
 import torch
 from transformers.image_utils import load_image
 
-from ..adapters.settings import SETTINGS_FILE
+from ..adapters.settings import ADAPTER_FILE
 from ..engine import Engine
 from ..loading.files import ModelFiles
 from ..loading.transformer import explained, read_transformer
@@ -150,7 +150,7 @@ def _source(options: EngineOptions, adapter: str | None) -> EngineOptions:
     files = ModelFiles(options)
     base = files.base or files
     own = ModelFiles(EngineOptions(dict(options.lora)[adapter]), base) if adapter else files
-    folder = own.find_own(SETTINGS_FILE)
+    folder = own.find_own(ADAPTER_FILE)
     lora = ((adapter or "", str(folder.parent)),) if folder else ()
     return replace(options, model=base.name, revision=base.commit, lora=lora)
 

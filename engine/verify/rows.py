@@ -34,9 +34,8 @@ _SEAM_TOKENS = 4  # a text may take a few more tokens inside its prompt than alo
 
 @dataclass(frozen=True, slots=True)
 class Row:
-    content: (
-        str | list[dict[str, Any]] | tuple[str, str]
-    )  # a text, a conversation, or a prompt and a response
+    # A text, a conversation, or a prompt and a response.
+    content: str | list[dict[str, Any]] | tuple[str, str]
     prompt_name: str | None = None
 
     def shown(self) -> tuple[list[dict[str, Any]], list[str]]:
