@@ -1,32 +1,26 @@
 """Runs rows through the engine in several ways, and holds its answers against an outside reference."""
 
 import gc
-import hashlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import cycle
 
 import torch
-from transformers.image_utils import load_image
 
 from ..adapters.settings import ADAPTER_FILE
 from ..engine import Engine
 from ..loading.files import ModelFiles
 from ..loading.transformer import explained, read_transformer
 from ..model_info import Dtype, EngineOptions, ModelError, ModelInfo
-from ..requests import Failed, Generated, Pooled, Request, Result, Sampling
-from ..vision.preparing import Preparer
+from ..requests import Failed, Generated, Pooled, Request, Result
 from .checks import Check, Outcome, quantizing_costs, same_answers, same_ids
 from .multiplied import multiplied_out, unrounded
 from .reference import Expected, load_reference
 from .rows import LONGEST_WINDOW, NEW_TOKENS, Row, built_in, windows_of
+from .translating import Translate, Translator, plain_translator
 
 __all__ = ["Check", "Report", "Row", "Translate", "verify"]
-
-Translate = Callable[[Row], Request]
-Translator = Callable[[Engine, str | None], Translate]  # for the model itself, or an adapter
 
 _STEP_TOKENS, _SEQUENCES = 256, 32  # unless the operator says: small, so that a row takes several steps
 _RIVALS = 20  # tokens whose logprobs are compared, beside the chosen one
@@ -58,7 +52,7 @@ def verify(options: EngineOptions, rows: Sequence[Row] = (), translator: Transla
     A quantised model is checked with its own weights first, so that a fault cannot pass for rounding.
     Each adapter is checked in turn, among rows of the others.
     """
-    translator = translator or _plain_translator
+    translator = translator or plain_translator
     exact, reports = unrounded(options), []
     for adapter in (None, *dict(options.lora)):
         own = _verify(exact, rows, translator, adapter)
@@ -178,39 +172,3 @@ def _greedy(request: Request) -> Request:
     length = min(NEW_TOKENS, request.sampling.max_tokens)
     sampling = replace(request.sampling, max_tokens=length, temperature=0, logprobs=_RIVALS, stop=())
     return replace(request, sampling=sampling)
-
-
-def _plain_translator(engine: Engine, adapter: str | None) -> Translate:
-    """For the engine alone, with no service installed. It knows none of sentence-transformers' prompts."""
-    info, tokenizer = engine.adapters[adapter] if adapter else engine.info, engine.tokenizers[adapter]
-    sampling, preparer = None, Preparer(engine.tokenizer_files(adapter), info)
-    if info.kind == "generation":
-        penalty, ends = info.sampling_defaults.get("repetition_penalty", 1.0), frozenset(info.stop_token_ids)
-        sampling = Sampling(NEW_TOKENS, repetition_penalty=penalty, stop_token_ids=ends, model_rules=True)
-
-    def translate(row: Row) -> Request:
-        content, (messages, urls) = row.content, row.shown()
-        if urls:
-            digests = [hashlib.sha256(url.encode()).hexdigest() for url in urls]
-            pictures = [
-                preparer.prepare(d, partial(load_image, url)) for d, url in zip(digests, urls, strict=True)
-            ]
-            prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-            ids = tokenizer.encode(preparer.expand(prompt, pictures), add_special_tokens=False)
-            return Request(tuple(ids), sampling, images=tuple(pictures))
-        if not isinstance(content, list) and tokenizer.chat_template and info.kind != "embedding":
-            texts = [content] if isinstance(content, str) else content
-            content = [
-                {"role": role, "content": text}
-                for role, text in zip(("user", "assistant"), texts, strict=False)
-            ]
-        if isinstance(content, list):
-            ids = tokenizer.apply_chat_template(
-                content, add_generation_prompt=bool(sampling), return_dict=False
-            )
-            return Request(tuple(ids), sampling)
-        encoded = tokenizer([content])
-        types = encoded.get("token_type_ids")
-        return Request(tuple(encoded["input_ids"][0]), sampling, tuple(types[0]) if types else None)
-
-    return translate
