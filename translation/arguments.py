@@ -22,8 +22,8 @@ _KEY = r"/[A-Za-z0-9_]{1,64}/"
 
 def tagged(rules: Rules, tags: Tags, root: Schema) -> str:
     def value(part: Any) -> str:
-        options = branches(part, root)
-        texts = [_text(option) for option in options if option.get("type", "string") == "string"]
+        options = [{"type": "string", **option} for option in branches(part, root)]
+        texts = [_text(option) for option in options if option["type"] == "string"]
         if ANY_TEXT in texts:
             return rules.until(tags.closer)
         written = [rules.until(tags.closer, either(*texts))] if texts else []

@@ -142,6 +142,8 @@ def test_whatever_a_grammar_allows_is_read_as_a_call_that_fits(name):
         ({"type": "number"}, "1.10", 1.1),
         ({"$ref": "#/$defs/Node"}, '{"next": {}}', {"next": {}}),
         ({}, "NaN", "NaN"),
+        ({"maxLength": 5}, "north", "north"),
+        ({"anyOf": [{"format": "date"}, {"type": "null"}]}, "2020-01-02", "2020-01-02"),
     ],
 )
 def test_an_unquoted_argument_gets_the_type_that_the_schema_asks_for(schema, written, value):
