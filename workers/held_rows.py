@@ -8,32 +8,28 @@ import itertools
 import logging
 import threading
 import time
-from collections import Counter, defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
-from ..engine.pictures import Picture
 from ..engine.requests import Request, Result
 from ..protocol.errors import RequestError
-from ..settings import MIB, Settings
-from ..store.job_records import CALL_TIER
-from ..store.leases import Lease, Leased
+from ..settings import Settings
+from ..store.leases import Lease
 from ..store.outcomes import Outcome
 from ..store.shares import ALONE, SPLIT, SUSPECT, Shard
 from ..store.step_times import StepTimes
 from ..translation import Translator
 from ..translation.images import IMAGES_AT_ONCE
-from . import result_sizes
 from .engine_process import EngineLost, EngineProcess
 from .row_work import RowWork, Workshop, refuse
+from .running_rows import RunningRows
+from .waiting_rows import WaitingRows
 
 log = logging.getLogger(__name__)
 
-GROUP_ROWS = 128  # that are tokenized together
-GROUP_BYTES = MIB // 2
 FEW_ROWS = 8  # so few that trying each costs less than loading the model once more
 FROZEN_SECONDS = 1  # between two checks: the whole process was held up, and no row is to blame
-RESULT_LIMITS = 4  # the rows in the engine may be expected to make this many results of the largest size
 
 
 class HeldRows:
@@ -61,12 +57,9 @@ class HeldRows:
         self._numbers = itertools.count()
         self._changed = threading.Condition()  # guards all that follows
         self._left: dict[Lease, int] = {}  # with how many of its rows have no outcome yet
-        self._waiting: defaultdict[str, list[tuple[int, int, int, Lease]]] = defaultdict(list)  # heaps
-        self._ready: list[tuple[int, int, RowWork]] = []  # a heap
-        self._running: dict[RowWork, int] = {}  # with the expected size of its results
-        self._load: Counter[str] = Counter()  # of the running rows
-        self._pictures: Counter[Picture] = Counter()  # with how many of those rows have each
-        self._by_key: dict[int, RowWork] = {}
+        self._waiting = WaitingRows()
+        self._ready: list[tuple[int, int, RowWork]] = []  # a heap, by tier and arrival
+        self._running = RunningRows(settings, self.room)
         self._outcomes: list[Outcome] = []
         self._crashed: dict[Lease, int] = {}
         self._closed = False
@@ -79,10 +72,7 @@ class HeldRows:
     def add(self, lease: Lease) -> None:
         with self._changed:
             self._left[lease] = len(lease.rows)
-            heapq.heappush(
-                self._waiting[lease.shard.owner],
-                (lease.shard.tier, lease.shard.rank, next(self._numbers), lease),
-            )
+            self._waiting.add(lease)
             self._changed.notify_all()
 
     def drop(self, leases: Collection[Lease]) -> None:
@@ -136,7 +126,7 @@ class HeldRows:
 
     def _prepare_some(self) -> None:
         with self._changed:
-            while not (self._closed or (taken := self._next_rows())):
+            while not (self._closed or (taken := self._waiting.take(self._ready_tier))):
                 self._changed.wait()
             if self._closed:
                 return
@@ -149,7 +139,7 @@ class HeldRows:
         ]
         del self._busy_since["prepare"]
         with self._changed:
-            self._put_back(taken[len(begun) :])
+            self._waiting.put_back([each for each in taken[len(begun) :] if each[0] in self._left])
             for work in done:
                 if isinstance(work, RowWork) and work.lease in self._left:
                     heapq.heappush(self._ready, (work.lease.shard.tier, next(self._numbers), work))
@@ -159,76 +149,25 @@ class HeldRows:
     def _workshop_of(self, lease: Lease) -> Workshop:
         return self._adapted.get(lease.model, self.workshop)
 
-    def _next_rows(self) -> list[tuple[Lease, Leased]]:
-        """Owners by the age of their first leases, so that nobody's priorities put off another's rows."""
-        taken: list[tuple[Lease, Leased]] = []
-        size = 0
-        while self._waiting and len(taken) < GROUP_ROWS and size < GROUP_BYTES:
-            owner = min(
-                self._waiting, key=lambda name: (self._waiting[name][0][0], self._waiting[name][0][2])
-            )
-            tier, _, _, lease = self._waiting[owner][0]
-            if (self._ready and tier >= self._ready[0][0]) or (taken and tier > taken[0][0].shard.tier):
-                break
-            if taken and lease.model != taken[0][0].model:  # a group has one translator
-                break
-            while lease.rows and len(taken) < GROUP_ROWS and size < GROUP_BYTES:
-                taken.append((lease, leased := lease.rows.popleft()))
-                size += len(leased.row.data) + len(leased.records or b"")
-            if not lease.rows:
-                heapq.heappop(self._waiting[owner])
-                if not self._waiting[owner]:
-                    del self._waiting[owner]
-        return taken
-
-    def _put_back(self, rows: Sequence[tuple[Lease, Leased]]) -> None:
-        """They are the next again."""
-        for lease, leased in (each for each in reversed(rows) if each[0] in self._left):
-            if not lease.rows:
-                place = (lease.shard.tier, lease.shard.rank, -next(self._numbers), lease)
-                heapq.heappush(self._waiting[lease.shard.owner], place)
-            lease.rows.appendleft(leased)
+    @property
+    def _ready_tier(self) -> int | None:
+        return self._ready[0][0] if self._ready else None
 
     def _feed(self) -> None:
         """Give the engine the ready rows that it has room for."""
         orders: list[tuple[int, Request, bool]] = []
-        most_bytes = RESULT_LIMITS * self._settings.max_result_bytes
-        while self._ready and self.engine.started:
-            tier, _, work = self._ready[0]
-            full = self._load["sequences"] >= self.room and tier != CALL_TIER
-            if full or self._load["bytes"] >= most_bytes * (1 + (tier == CALL_TIER)):
-                break
-            new, room = work.pictures - self._pictures.keys(), self._settings.held_image_bytes
-            if new and self._load["picture_bytes"] >= room * (1 + (tier == CALL_TIER)):
-                break
-            heapq.heappop(self._ready)
-            self._pictures.update(work.pictures)
-            self._load["picture_bytes"] += sum(picture.nbytes for picture in new)
-            self._running[work] = expected = sum(map(result_sizes.expected_size, work.requests))
-            self._load["sequences"] += work.sequences
-            self._load["bytes"] += expected
-            work.unanswered = len(work.requests)
+        while self._ready and self.engine.started and self._running.has_room_for(self._ready[0][2]):
+            _, _, work = heapq.heappop(self._ready)
             adapter = work.lease.model if self._adapted and work.lease.model in self._adapted else None
-            for request in work.requests:
-                key = next(self._numbers)
-                work.results[key], self._by_key[key] = None, work
-                adapted = replace(request, adapter=adapter) if adapter else request
-                orders.append((key, adapted, tier == CALL_TIER))
+            orders += self._running.add(work, adapter)
         if orders:
             self.engine.send(orders)
         if not self._ready or orders:
             self._changed.notify_all()
 
     def _stop(self, work: RowWork) -> None:
-        self._load["sequences"] -= work.sequences
-        self._load["bytes"] -= self._running.pop(work)
-        for picture in work.pictures:
-            self._pictures[picture] -= 1
-            if not self._pictures[picture]:
-                del self._pictures[picture]
-                self._load["picture_bytes"] -= picture.nbytes
-        if work.unanswered:
-            self.engine.send(abort=[key for key in work.results if self._by_key.pop(key, None)])
+        if keys := self._running.remove(work):
+            self.engine.send(abort=keys)
 
     def _collect_some(self) -> None:
         try:
@@ -259,13 +198,9 @@ class HeldRows:
         """The rows that need no more."""
         answered = []
         for key, result in results:
-            if work := self._by_key.pop(key, None):
-                work.results[key] = result
-                work.unanswered -= 1
-                work.result_bytes += result_sizes.size_of(result)
-                if not work.unanswered or work.result_bytes > self._settings.max_result_bytes:
-                    self._stop(work)
-                    answered.append(work)
+            if work := self._running.note(key, result):
+                self._stop(work)
+                answered.append(work)
         return answered
 
     def _settle(self, outcomes: Sequence[Outcome]) -> None:
@@ -286,7 +221,7 @@ class HeldRows:
             rows = list(self._running)
             job_ids = sorted({work.lease.job.id for work in rows})
             log.error(f"the engine {lost}; starting it again", extra={"rows": len(rows), "jobs": job_ids})
-            self._running, self._by_key, self._load, self._pictures = {}, {}, Counter(), Counter()
+            self._running = RunningRows(self._settings, self.room)
             self.engine.close()
             self.engine = self._start_engine()
             self.engine_restarts += 1
