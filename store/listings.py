@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from sqlalchemy import Connection, case, delete, exists, func, insert, select, update
 
@@ -19,6 +19,13 @@ from .workers import LIVE_WORKERS
 Description = tuple[ModelInfo, dict[str, bytes]]  # with its tokenizer's files
 
 
+class Member(NamedTuple):
+    """A listing's model, or one of its adapters."""
+
+    live_workers: int
+    has_work: bool
+
+
 @dataclass(frozen=True, slots=True)
 class Listing:
     """What one engine loads: a model, with its adapters."""
@@ -27,13 +34,22 @@ class Listing:
     options: EngineOptions
     created_at: float  # listing it again makes another
     loaded: bool
-    live_workers: int  # that have all its adapters too
     loading_workers: int
-    has_work: bool
+    members: Mapping[str, Member]
 
     @property
     def workers(self) -> int:
-        return self.live_workers + self.loading_workers
+        """That are loading it, or have it with all its adapters."""
+        return self.loading_workers + min(member.live_workers for member in self.members.values())
+
+    @property
+    def has_work(self) -> bool:
+        return any(member.has_work for member in self.members.values())
+
+    def without(self, adapters: Collection[str]) -> Self:
+        lora = tuple((name, path) for name, path in self.options.lora if name not in adapters)
+        members = {name: member for name, member in self.members.items() if name not in adapters}
+        return replace(self, options=replace(self.options, lora=lora), members=members)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,9 +97,8 @@ def list_all(database: Database) -> dict[str, Listing]:
             _options(row.options, {each.name: each.adapter for each in members[row.name] if each.adapter}),
             row.created_at,
             row.loaded,
-            min(each.live_workers for each in members[row.name]),
             row.loading_workers,
-            any(each.has_work for each in members[row.name]),
+            {each.name: Member(each.live_workers, each.has_work) for each in members[row.name]},
         )
         for row in found
         if row.name == row.base
@@ -91,7 +106,7 @@ def list_all(database: Database) -> dict[str, Listing]:
 
 
 def demands(database: Database, names: Collection[str]) -> list[Demand]:
-    """Reads all of these listings' shards."""
+    """Reads all the shards of these models and adapters. An adapter's count for its base."""
     queued = (
         select(
             listings.c.base,
@@ -101,7 +116,7 @@ def demands(database: Database, names: Collection[str]) -> list[Demand]:
             func.max(listings.c.served_at).label("served_at"),
         )
         .join(shards, shards.c.model == listings.c.name)
-        .where(listings.c.base.in_(names))
+        .where(listings.c.name.in_(names))
         .group_by(listings.c.base, *shards.c["job", "owner", "tier", "rank"])
         .subquery()
     )
@@ -118,21 +133,26 @@ def demands(database: Database, names: Collection[str]) -> list[Demand]:
 
 def note_served(database: Database, listing: Listing) -> None:
     with database.write() as connection:
-        _note(connection, listing, served_at=NOW)
+        _note(connection, listing, listing.members, served_at=NOW)
 
 
-def note_failure(database: Database, listing: Listing, error: str, retry_seconds: float) -> None:
+def note_failure(
+    database: Database, listing: Listing, error: str, retry_seconds: float, adapter: str | None = None
+) -> None:
+    """Of that one adapter, or else of the model and so of its adapters too."""
+    names = [adapter] if adapter else listing.members
     with database.write() as connection:
-        _note(connection, listing, error=error, retry_at=NOW + retry_seconds)
+        _note(connection, listing, names, error=error, retry_at=NOW + retry_seconds)
 
 
-def _note(connection: Connection, listing: Listing, **values: object) -> None:
+def _note(connection: Connection, listing: Listing, names: Collection[str], **values: object) -> None:
     """Unless it has been listed again since."""
     base = listings.alias("listed")
     current = exists().where(base.c.name == listing.name, base.c.created_at == listing.created_at)
-    own = select(listings.c.name).where(listings.c.base == listing.name, current)
-    names = connection.scalars(own.order_by(listings.c.name).with_for_update(of=listings)).all()
-    connection.execute(update(listings).where(listings.c.name.in_(names)).values(values))
+    own = select(listings.c.name).where(listings.c.name.in_([*names]), listings.c.base == listing.name)
+    in_order = own.where(current).order_by(listings.c.name)
+    locked = connection.scalars(in_order.with_for_update(of=listings)).all()
+    connection.execute(update(listings).where(listings.c.name.in_(locked)).values(values))
 
 
 def _options(stored: Mapping[str, Any], adapters: Mapping[str, str]) -> EngineOptions:

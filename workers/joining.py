@@ -16,6 +16,7 @@ from ..store.errors import Conflict
 from ..store.workers import Worker
 from ..translation import Translator
 from .engine_process import EngineLost, EngineProcess, Loader, Started
+from .load_errors import AdapterError, adapter_in
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,8 @@ def join(
             try:
                 loaded = _wait_for_load(engine, options, stopping)
             except ModelError as error:
-                raise ModelError(f"{error}{_kept_note(name, options, resumed)}") from None
+                message = f"{error}{_kept_note(name, options, resumed)}"
+                raise _refusal(message, adapter_in(str(error), options)) from None
             if loaded is None:
                 return None
             translators = _translators(settings, name, loaded, options.trust_remote_code)
@@ -60,12 +62,13 @@ def join(
             ]
             unless_joined.callback(workers.leave, database, own)
             try:  # the model comes last, so that whoever sees it may count on its adapters
-                if not all(_register(settings, database, each, loaded, stopping) for each in own[::-1]):
-                    return None
+                for worker in reversed(own):
+                    if not _register(settings, database, worker, loaded, stopping):
+                        return None
             except Conflict as conflict:  # a job may have been submitted while the model loaded
                 tried, resumed = resumed, resuming(database, name, resumed, loaded)
                 if resumed == tried:
-                    raise ModelError(conflict.message) from None
+                    raise _refusal(conflict.message, None if worker is own[0] else worker.model) from None
                 continue
             info, adapters = loaded.info, {"adapters": [*loaded.adapters]} if loaded.adapters else {}
             facts = {"backend": info.backend, "dtype": info.dtype, "max_length": info.max_length, **adapters}
@@ -132,6 +135,10 @@ def _register(
                 raise
         stopping.wait(POLL_SECONDS)
     return False
+
+
+def _refusal(message: str, adapter: str | None) -> ModelError:
+    return AdapterError(message, adapter) if adapter else ModelError(message)
 
 
 def _kept_note(name: str, options: EngineOptions, resumed: EngineOptions) -> str:

@@ -17,9 +17,10 @@ from ..store import listings, schema, standbys, workers
 from ..store.database import UNAVAILABLE, Database
 from ..store.listings import Listing
 from .engine_process import Loader, load_engine
+from .load_errors import without_paths
 from .turns import TURN_LOADS, Choice, Turns, Visit
 from .worker import beat_seconds
-from .worker_process import WorkerProcess
+from .worker_process import Fault, WorkerProcess
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ def run_on_demand(settings: Settings, terms: OnDemand, load: Loader = load_engin
 
 @dataclass(slots=True)
 class _Experience:
-    """What this worker has learnt of a listing. Another, with more memory, may fare better."""
+    """What this worker has learnt of a listed name. Another, with more memory, may fare better."""
 
     max_length: int | None = None
     retry_seconds: float = 0
@@ -99,7 +100,7 @@ class _Standby:
             self._beat()
         if self._stopping.is_set() or time.monotonic() < self._weigh_at:
             return
-        listed = listings.list_all(self._database)
+        listed = {name: self._usable(each) for name, each in listings.list_all(self._database).items()}
         if self._present:
             self._reconsider(self._present, listed)
         else:
@@ -162,9 +163,8 @@ class _Standby:
         loading, exit_code, now = process.loaded_at is None, process.poll(), time.monotonic()
         if process.loaded_at:
             if loading:
-                self._experiences[listing.name, listing.created_at] = _Experience(
-                    process.workers[0].max_length
-                )
+                for worker in process.workers:
+                    self._experiences[worker.model, listing.created_at] = _Experience(worker.max_length)
                 self._loads += 1
                 self._reserve_nothing()
                 seconds = round(now - process.started_at, 1)
@@ -172,28 +172,30 @@ class _Standby:
             self._worked_at = max(self._worked_at, now - (process.idle_seconds or 0))
         elif exit_code is None and now - process.started_at > self._settings.load_timeout_seconds:
             limit = self._settings.load_timeout_seconds
-            self._fail(present, f"it took over {limit:g} seconds (BATCHYARD_LOAD_TIMEOUT_SECONDS)")
+            self._fail(present, Fault(f"it took over {limit:g} seconds (BATCHYARD_LOAD_TIMEOUT_SECONDS)"))
         if exit_code is None or self._stopping.is_set():
             return
-        if process.error or (exit_code and not process.loaded_at):
-            self._fail(present, process.error or f"its process ended with code {exit_code}")
+        if process.fault or (exit_code and not process.loaded_at):
+            self._fail(present, process.fault or Fault(f"its process ended with code {exit_code}"))
         else:
             if exit_code:  # a row that is to blame is found out by its attempts
                 log.error(f"a model's process ended with code {exit_code}", extra={"model": listing.name})
             self._end(present)
 
-    def _fail(self, present: _Present, error: str) -> None:
-        if self._terms.alone:
-            raise ModelError(f"{present.listing.name} could not be loaded: {error}")
+    def _fail(self, present: _Present, fault: Fault) -> None:
         listing, now = present.listing, time.monotonic()
-        known = self._experience(listing)
+        name = fault.adapter or listing.name
+        if self._terms.alone:
+            raise ModelError(f"{name} could not be loaded: {fault.message}")
+        known = self._experience(listing, name)
         wait = max(RETRY_SECONDS, 2 * known.retry_seconds)
         if not present.process.loaded_at:
             wait = max(wait, TURN_LOADS * (now - present.process.started_at))
         wait = min(wait, MOST_RETRY_SECONDS)
-        listings.note_failure(self._database, listing, error, wait)
+        shown = without_paths(fault.message, listing.name, listing.options)
+        listings.note_failure(self._database, listing, shown, wait, fault.adapter)
         known.retry_seconds, known.retry_at = wait, now + wait
-        facts = {"model": listing.name, "error": error, "retry_seconds": round(wait)}
+        facts = {"model": name, "error": fault.message, "retry_seconds": round(wait)}
         log.error("a model cannot be served; going on with the others", extra=facts)
         self._end(present)
 
@@ -227,13 +229,25 @@ class _Standby:
         settled = visit and visit.idle_seconds is None and visit.seconds < turns.least_seconds(visit)
         if settled or not able.keys() - {own}:  # most looks need not read the queues
             return turns
-        demands = listings.demands(self._database, able)
+        demands = listings.demands(self._database, [each for name in able for each in listed[name].members])
         self._weigh_at = now + min((time.monotonic() - now) / LOOK_SHARE, MOST_LOOK_SECONDS)
         fitting = [each for each in demands if each.length <= (able[each.name].max_length or each.length)]
         return replace(turns, demands=fitting)
 
-    def _experience(self, listing: Listing) -> _Experience:
-        return self._experiences.setdefault((listing.name, listing.created_at), _Experience())
+    def _experience(self, listing: Listing, name: str | None = None) -> _Experience:
+        return self._experiences.setdefault((name or listing.name, listing.created_at), _Experience())
+
+    def _usable(self, listing: Listing) -> Listing:
+        """An adapter that has failed is left out, until its wait is over and it has work."""
+        now = time.monotonic()
+        return listing.without(
+            {
+                name
+                for name, _ in listing.options.lora
+                if (known := self._experience(listing, name)).retry_seconds
+                and (known.retry_at > now or not listing.members[name].has_work)
+            }
+        )
 
     def _options(self, listing: Listing) -> EngineOptions:
         flags = dict(self._terms.flags)

@@ -8,14 +8,23 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 from ..engine.model_info import EngineOptions, ModelError
 from ..settings import Settings
 from ..store.workers import Worker
 from .engine_process import Loader
+from .load_errors import AdapterError
 from .worker import run_worker
 
 STOP_SECONDS = 8  # less than its own process is given, after a signal
+
+
+class Fault(NamedTuple):
+    """Why a model cannot be served."""
+
+    message: str
+    adapter: str | None = None  # that is to blame, if one is
 
 
 class WorkerProcess:
@@ -26,7 +35,7 @@ class WorkerProcess:
         self.loaded_at: float | None = None
         self.workers: Sequence[Worker] = ()  # once it has loaded
         self.idle_seconds: float | None = None  # None while it loads, or holds rows
-        self.error: str | None = None  # why it cannot serve the model
+        self.fault: Fault | None = None
         self.leaving = False
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
@@ -39,8 +48,8 @@ class WorkerProcess:
         exit_code = self._process.exitcode
         with suppress(EOFError, OSError):
             while self._pipe.poll():
-                if isinstance(news := self._pipe.recv(), str):
-                    self.error = news
+                if isinstance(news := self._pipe.recv(), Fault):
+                    self.fault = news
                 else:
                     self.workers, self.idle_seconds = news
                     self.loaded_at = self.loaded_at or time.monotonic()
@@ -72,7 +81,7 @@ def _main(pipe: Connection, settings: Settings, name: str, options: EngineOption
     try:
         run_worker(settings, name, options, load, leaves=is_dismissed, on_demand=True)
     except ModelError as error:
-        pipe.send(str(error))
+        pipe.send(Fault(str(error), error.adapter if isinstance(error, AdapterError) else None))
 
 
 def _stop_with_parent() -> None:

@@ -111,14 +111,14 @@ def test_demand_counts_an_adapters_rows_for_its_base_and_no_row_that_a_worker_ho
         "quiet": False,
     }
     yard.change(tables.jobs, created_at=tables.jobs.c.created_at - 1000)
-    found = sorted(listings.demands(yard.database, ["chat", "quiet"]), key=lambda demand: demand.job)
+    found = sorted(listings.demands(yard.database, ["chat", "sql", "quiet"]), key=lambda demand: demand.job)
     assert [(each.name, each.job, each.owner, each.rank, each.sequences) for each in found] == [
         ("chat", plain.number, OWNER, 0, 6),
         ("chat", tuned.number, "other", -5, 3),
     ]
     assert all(each.unserved_seconds == each.age_seconds >= 1000 for each in found)
     listings.note_served(yard.database, listings.list_all(yard.database)["chat"])
-    assert all(each.unserved_seconds < 500 for each in listings.demands(yard.database, ["chat"]))
+    assert all(each.unserved_seconds < 500 for each in listings.demands(yard.database, ["chat", "sql"]))
 
 
 def test_two_free_workers_do_not_both_take_one_model(yard):
@@ -145,6 +145,21 @@ def test_a_failure_is_kept_until_a_load_succeeds_or_the_model_is_listed_again(ya
     listed.add(yard.database, "chat", adapters=["sql"])
     listings.note_failure(yard.database, listing, "of the listing before", 60)
     assert errors() == [None, None]
+
+
+def test_an_adapter_that_is_left_out_has_its_own_error_and_is_no_work_for_its_base(yard):
+    listed.add(yard.database, "chat", adapters=["sql", "law"])
+    submit(yard, "sql")
+    for name in ("chat", "law"):
+        load(yard, name, models.require(yard.database, name).info)
+    whole = listings.list_all(yard.database)["chat"]
+    listings.note_failure(yard.database, whole, "no weights", 60, "sql")
+    errors = {model.name: model.load_error for model in models.list_all(yard.database) if model.load_error}
+    assert errors == {"sql": "no weights"}
+    rest = whole.without({"sql"})
+    assert (whole.has_work, whole.workers, rest.has_work, rest.workers) == (True, 0, False, 1)
+    assert rest.options.lora == (("law", "/law"),)
+    assert listings.demands(yard.database, [*rest.members]) == []
 
 
 def test_one_claim_mixes_a_model_with_its_adapters_by_priority_and_owner(yard):
