@@ -12,11 +12,11 @@ from sqlalchemy import ColumnElement, Connection, func, select, text
 
 from ..protocol.states import Status
 from ..rows.results import RowResult
-from . import bulk
+from . import bulk, sources
 from .database import Database
 from .job_records import Job
-from .outputs import numbered_sources
 from .results import FIELDS
+from .rows import ROW_BYTES
 from .sources import Source
 from .tables import results, rows
 
@@ -64,11 +64,11 @@ def walk(database: Database, job: Job, only: Narrowing, start: int, count: int, 
 def _walk_input(connection: Connection, job: Job, start: int, count: int, back: bool) -> list[Sized]:
     found: list[Sized] = []
     position = rows.c.position
-    for source in numbered_sources(connection, job)[:: -1 if back else 1]:
+    for source in sources.numbered(connection, job.number)[:: -1 if back else 1]:
         first = source.start or 0
         if len(found) == count or (first > start if back else first + source.stored_until <= start):
             continue
-        query = select(position, func.coalesce(rows.c.size, func.length(rows.c.data))).where(
+        query = select(position, ROW_BYTES).where(
             rows.c.source == source.number,
             position <= start - first if back else position >= start - first,
             position < source.stored_until,
@@ -81,7 +81,7 @@ def _walk_input(connection: Connection, job: Job, start: int, count: int, back: 
 def index_on(database: Database, job: Job, line: int) -> int | None:
     """Of the last row that starts on or before this line of the job's one file."""
     with _in_index_order(database) as connection:
-        match numbered_sources(connection, job):
+        match sources.numbered(connection, job.number):
             case [source]:
                 return _position_on(connection, source, line)
     return None

@@ -22,6 +22,7 @@ from .sources import Source
 from .tables import results
 
 _RESULT = itemgetter(*map(results.columns.keys().index, FIELDS))
+_EVERY_INDEX = range(2**31)
 
 
 class Fate(Enum):
@@ -75,20 +76,12 @@ def in_input_order(
     job: Job,
     fates: Collection[Fate],
     with_rows: bool = False,
-    indices: range = range(2**31),
+    indices: range = _EVERY_INDEX,
 ) -> Iterator[Stored]:
     """Results later than `job` are left out."""
-    with database.read() as connection:
-        numbered = numbered_sources(connection, job)
-    for source in numbered:
-        start = source.start or 0
-        for low, high in bulk.spans(
-            max(start, indices.start), min(start + source.stored_until, indices.stop)
-        ):
-            with database.read() as connection:
-                sizes = _sizes(connection, job, source, fates, low, high)
-            for page in bulk.pages(sizes):
-                yield from _load(database, job, [source], page, with_rows)
+    for source, sizes in _sizes_by_span(database, job, fates, indices):
+        for page in bulk.pages(sizes):
+            yield from _load(database, job, [source], page, with_rows)
     # If it was deleted meanwhile, break the download, so that it cannot look whole.
     jobs.get(database, job.owner, job.id)
 
@@ -96,26 +89,30 @@ def in_input_order(
 def at(database: Database, job: Job, sizes: Iterable[tuple[int, int]], with_rows: bool) -> Iterator[Stored]:
     """The rows with these indices, each of which comes with about its bytes."""
     with database.read() as connection:
-        every = numbered_sources(connection, job)
+        every = sources.numbered(connection, job.number)
     for page in bulk.pages(sizes):
         yield from _load(database, job, every, page, with_rows)
 
 
 def sizes_in_order(database: Database, job: Job) -> Iterator[tuple[int, int]]:
     """Each row's index, and the bytes that are stored of it."""
+    fates = set(Fate) if job.last_seq < job.total else {Fate.SUCCEEDED, Fate.FAILED}
+    for _, sizes in _sizes_by_span(database, job, fates, _EVERY_INDEX):
+        yield from sizes
+
+
+def _sizes_by_span(
+    database: Database, job: Job, fates: Collection[Fate], indices: range
+) -> Iterator[tuple[Source, list[tuple[int, int]]]]:
     with database.read() as connection:
-        numbered = numbered_sources(connection, job)
+        numbered = sources.numbered(connection, job.number)
     for source in numbered:
         start = source.start or 0
-        fates = set(Fate) if job.last_seq < job.total else {Fate.SUCCEEDED, Fate.FAILED}
-        for low, high in bulk.spans(start, start + source.stored_until):
+        first, end = max(start, indices.start), min(start + source.stored_until, indices.stop)
+        for low, high in bulk.spans(first, end):
             with database.read() as connection:
                 sizes = _sizes(connection, job, source, fates, low, high)
-            yield from sizes
-
-
-def numbered_sources(connection: Connection, job: Job) -> list[Source]:
-    return [source for source in sources.of_job(connection, job.number) if source.start is not None]
+            yield source, sizes
 
 
 def _sizes(

@@ -11,6 +11,8 @@ from .database import Database, insert_new
 from .sources import Source
 from .tables import records, results, rows
 
+ROW_BYTES = func.coalesce(rows.c.size, func.length(rows.c.data))  # with its images
+
 
 class Waiting(NamedTuple):
     """A row that is to be queued, under its position."""
@@ -50,8 +52,7 @@ def fetch(connection: Connection, source: int, positions: Sequence[int], start: 
 
 def sizes(connection: Connection, source: int, low: int, high: int) -> list[tuple[int, int]]:
     """The positions in a closed range, in order, each with its row's bytes."""
-    whole = func.coalesce(rows.c.size, func.length(rows.c.data))
-    query = select(rows.c.position, whole).order_by(rows.c.position)
+    query = select(rows.c.position, ROW_BYTES).order_by(rows.c.position)
     found = connection.execute(query.where(rows.c.source == source, rows.c.position.between(low, high)))
     return [(position, size) for position, size in found]
 

@@ -106,6 +106,11 @@ def of_job(connection: Connection, job: int) -> list[Source]:
     return [*map(Source.of, connection.execute(query))]
 
 
+def numbered(connection: Connection, job: int) -> list[Source]:
+    """Those whose rows have indices."""
+    return [source for source in of_job(connection, job) if source.start is not None]
+
+
 def total_span(connection: Connection, job: int) -> int:
     """How many rows the job's input has, chosen or not."""
     return int(connection.scalar(select(func.sum(sources.c.span)).where(sources.c.job == job)) or 0)
@@ -126,21 +131,23 @@ def columns_of(connection: Connection, job: int, places: Collection[int] | None 
 
 def for_retry(connection: Connection, job: int) -> list[NewSource]:
     query = select(*COLUMNS, sources.c.column_types).where(sources.c.job == job).order_by(sources.c.place)
-    return [
-        NewSource(
-            old.name,
-            None if Source(*list(old)[:-1]).whole else old.file_id,
-            old.file_format,
-            old.number,
-            old.span,
-            old.column_storage,
-            old.column_types,
-            None if Source(*old[:-1]).whole else old.url,
-            old.size,
-            old.version,
-        )
-        for old in connection.execute(query)
-    ]
+    return [_copy_of(Source(*old), column_types) for *old, column_types in connection.execute(query)]
+
+
+def _copy_of(old: Source, column_types: str | None) -> NewSource:
+    """It needs the file only for the rows that were never stored."""
+    return NewSource(
+        name=old.name,
+        file_id=None if old.whole else old.file_id,
+        file_format=old.file_format,
+        copy_of=old.number,
+        span=old.span,
+        column_storage=old.column_storage,
+        column_types=column_types,
+        url=None if old.whole else old.url,
+        size=old.size,
+        version=old.version,
+    )
 
 
 def awaiting(*conditions: Any) -> Any:

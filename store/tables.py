@@ -208,20 +208,6 @@ rows = Table(
     Column("size", Integer),  # of the line with them; null if that is the length of `data`
 )
 
-images = Table(
-    "images",
-    metadata,
-    Column("digest", Escaped, primary_key=True),  # of its owner and its bytes
-    _required("data", LargeBinary),
-)
-
-image_uses = Table(
-    "image_uses",
-    metadata,
-    Column("source", BigInteger, primary_key=True),
-    Column("digest", Escaped, primary_key=True, index=True),
-)
-
 # A row's records between two stages. They stay until it succeeds, so that a retry can start there.
 records = Table(
     "records",
@@ -253,6 +239,20 @@ results = Table(
     # For the same rows. Its condition is worded otherwise, so that no query takes it for the one above.
     _partial_index("ix_results_causes", "job", "cause", "index", where="status_code <> 200"),
     _partial_index("ix_results_cut", "job", "index", where="cut IS NOT NULL"),
+)
+
+images = Table(
+    "images",
+    metadata,
+    Column("digest", Escaped, primary_key=True),  # of its owner and its bytes
+    _required("data", LargeBinary),
+)
+
+image_uses = Table(
+    "image_uses",
+    metadata,
+    Column("source", BigInteger, primary_key=True),
+    Column("digest", Escaped, primary_key=True, index=True),
 )
 
 shards = Table(

@@ -20,7 +20,7 @@ LONGEST = select(func.max(workers.c.max_length)).where(*_SERVING).label("longest
 
 @dataclass(frozen=True, slots=True)
 class Worker:
-    """A process is one for each name that it serves: its model's, and each adapter's."""
+    """A worker under one of the names that it serves: its model's, or an adapter's."""
 
     id: str
     model: str
