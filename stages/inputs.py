@@ -14,9 +14,8 @@ class InputCheck:
     """Give it rows, and then call `finish`. One good row satisfies it: any other has an error of its own."""
 
     def __init__(self, flow: Flow) -> None:
-        self._open: dict[Need, RequestError | None] = dict.fromkeys(
-            flow.columns.needs
-        )  # with the first fault
+        # The needs that no row has met yet, each with the first fault that was found.
+        self._open: dict[Need, RequestError | None] = dict.fromkeys(flow.columns.needs)
         self._names: dict[str, None] | None = None
 
     @property

@@ -18,9 +18,8 @@ from .pairs import pair_of
 from .questions import decided_cells
 from .records import Records
 
-View = Callable[
-    [ParsedRow, Any], Mapping[str, Any] | None
-]  # a row's cells, given its reply; None for no line
+# A row's cells, given its reply; None for no line.
+View = Callable[[ParsedRow, Any], Mapping[str, Any] | None]
 
 
 def extras_of(row: ParsedRow, reply: Any) -> dict[str, bool]:

@@ -149,7 +149,13 @@ class _Service:
         self._tokens, self._counted_at = tokens, now
         if self._drain.leaving:  # it takes no more rows, so nobody should count on it
             workers.leave(self._database, self._workers)
-        for worker in () if self._drain.leaving else self._workers:
+        else:
+            self._announce(stats)
+        if self._settings.alive_file:
+            self._settings.alive_file.touch()
+
+    def _announce(self, stats: WorkerStats) -> None:
+        for worker in self._workers:
             own = stats if worker is self._workers[0] else WorkerStats()  # so that the engine is counted once
             if not workers.beat(self._database, worker, own, self._settings.lease_seconds):
                 if not worker.on_demand:
@@ -157,5 +163,3 @@ class _Service:
                         f"{worker.model} is now served with another revision or dtype; this worker stops"
                     )
                 self._stopping.set()  # its listing has changed
-        if self._settings.alive_file:
-            self._settings.alive_file.touch()
