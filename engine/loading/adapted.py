@@ -1,24 +1,23 @@
 """An adapter's own transformers model, which shares with its base every tensor that it does not change."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import Tensor
 
 from ..adapters.applying import Applying
 from ..adapters.lora import put, twin
 from ..adapters.places import head_tensors
-from ..adapters.stored import WEIGHT_FILES, Stored
+from ..adapters.stored import ADAPTER_WEIGHT_FILES, Stored
 from ..model_info import EngineOptions, Kind, ModelError
 from .checkpoint import adapter_kind
 from .files import ModelFiles
-from .recipe import CLASSIFICATION, FEATURES, Recipe
+from .recipe import CLASSIFICATION, Recipe
 from .transformer import explained, own_template
-from .weights import _keep_labels, skeleton
+from .weight_files import stored_weight
+from .weights import keep_labels, skeleton
 
 
 def adapter_options(
@@ -49,8 +48,8 @@ def _check_revision(files: ModelFiles, base: ModelFiles) -> None:
 
 def read_stored(files: ModelFiles, config: Any, options: EngineOptions) -> Stored:
     """Also gives the base's `config` the sizes and labels that the adapter was trained with."""
-    if not (path := next(filter(None, map(files.find_own, WEIGHT_FILES)), None)):
-        raise ModelError(f"the adapter {files.name} has no {WEIGHT_FILES[0]}")
+    if not (path := next(filter(None, map(files.find_own, ADAPTER_WEIGHT_FILES)), None)):
+        raise ModelError(f"the adapter {files.name} has no {ADAPTER_WEIGHT_FILES[0]}")
     stored, text = Stored.read(files.name, path, options.ignore_weights), config.get_text_config()
     text.vocab_size = stored.vocabulary or text.vocab_size
     if stored.labels:
@@ -89,7 +88,7 @@ def adapted_model(
     Applying(model, files.adapter, like, alone).apply(stored)
     _check_complete(model, files, config, recipe)
     if recipe.label_ids:
-        _keep_labels(files, model, recipe.label_ids)
+        keep_labels(files, model, recipe.label_ids)
         model.get_output_embeddings().to(like.device)
     return model.eval().requires_grad_(False)
 
@@ -103,8 +102,7 @@ def _with_other_head(base: Any, files: ModelFiles, config: Any, recipe: Recipe, 
     if body is None:
         raise files.refusal(f"a {type(wanted).__name__} within {type(base).__name__}", "give it as MODEL")
     if hasattr(wanted, "pooler"):
-        unread = recipe.task == FEATURES and recipe.pooler and recipe.pooler.modes
-        body.pooler = None if unread else wanted.pooler
+        body.pooler = None if recipe.pools_tokens else wanted.pooler
     if wanted is model:
         model = body
     else:
@@ -112,34 +110,12 @@ def _with_other_head(base: Any, files: ModelFiles, config: Any, recipe: Recipe, 
     names = {module: name for name, module in model.named_modules()}
     for module, name, empty in list(head_tensors(model)):
         key, prefix = f"{names[module]}.{name}".lstrip("."), f"{model.base_model_prefix}."
-        weight = _from_checkpoint(files.base, [key, prefix + key, key.removeprefix(prefix)])
+        weight = stored_weight(files.base, config, [key, prefix + key, key.removeprefix(prefix)])
         tied = module is model.get_output_embeddings() and getattr(config, "tie_word_embeddings", False)
         weight = like if tied and name == "weight" else weight
         if weight is not None and weight.shape == empty.shape:
             put(module, name, weight.to(like.device, like.dtype))
     return model
-
-
-def _from_checkpoint(files: ModelFiles, keys: list[str]) -> Tensor | None:
-    for single in ("model.safetensors", "pytorch_model.bin"):
-        shards = files.read_json(f"{single}.index.json").get("weight_map")
-        if shards or files.find(single):
-            paths = {
-                key: files.find(shards[key] if shards else single) for key in keys if key in (shards or keys)
-            }
-            found = (_read(path, key) for key, path in paths.items() if path)
-            return next((weight for weight in found if weight is not None), None)
-    return None
-
-
-def _read(path: Path, key: str) -> Tensor | None:
-    weight: Tensor | None
-    if path.name.endswith(".safetensors"):
-        with safe_open(path, "pt") as stored:
-            weight = stored.get_tensor(key) if key in stored.offset_keys() else None
-    else:
-        weight = torch.load(path, map_location="cpu", weights_only=True).get(key)
-    return weight if weight is not None and weight.element_size() > 1 else None  # a byte needs its scales
 
 
 def _check_complete(model: Any, files: ModelFiles, config: Any, recipe: Recipe) -> None:

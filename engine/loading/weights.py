@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 from torch import nn
 from transformers.models.auto.modeling_auto import (
     MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
@@ -20,9 +19,10 @@ from ..quantisation.holding import hold, to_round
 from .files import ModelFiles
 from .keeping import Keep, keeping
 from .leftovers import check_leftovers
-from .quantised import add_generation_config, as_plain, named, read_unread, report_memory, stored_paths
+from .quantised import add_generation_config, as_plain, named, read_unread, report_memory
 from .recipe import CLASSIFICATION, FEATURES, IMAGE_TEXT, Recipe
 from .transformer import explained
+from .weight_files import stored_paths
 
 
 def load_weights(
@@ -69,7 +69,7 @@ def load_weights(
             hold(model, getattr(torch, dtype), quantize == "fp8", keep)
         report_memory(files, config, model)
     if recipe.label_ids:
-        _keep_labels(files, model, recipe.label_ids)
+        keep_labels(files, model, recipe.label_ids)
     return model.eval().requires_grad_(False)
 
 
@@ -110,17 +110,6 @@ def stated_dtype(config: Any) -> torch.dtype | None:
     return dtype
 
 
-def stored_dtype(files: ModelFiles) -> torch.dtype | None:
-    """That of the first weight, which transformers takes where the configuration states none."""
-    shards = files.read_json("model.safetensors.index.json").get("weight_map", {}).values()
-    if not (path := files.find(min(shards, default="model.safetensors"))):
-        return None
-    floats = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
-    with explained(files), safe_open(path, "pt") as stored:
-        types = (stored.get_slice(name).get_dtype() for name in stored.offset_keys() if "_scale" not in name)
-        return next((floats[name] for name in types if name in floats), None)
-
-
 def _auto_class(task: str, config: Any) -> Any:
     if task == CLASSIFICATION:
         return transformers.AutoModelForSequenceClassification
@@ -143,15 +132,15 @@ def _check_complete(files: ModelFiles, config: Any, recipe: Recipe, report: Mapp
         raise ModelError(
             f"{files.name}: {name} has the shape {[*stored]}, but config.json says {[*expected]}"
         )
-    unread_pooler = recipe.task == FEATURES and recipe.pooler and recipe.pooler.modes
-    if missing := sorted(name for name in report["missing_keys"] if not (unread_pooler and "pooler" in name)):
+    missing = sorted(key for key in report["missing_keys"] if not (recipe.pools_tokens and "pooler" in key))
+    if missing:
         message = f"{files.name} is no {recipe.kind} model: it has no weights for {', '.join(missing[:3])}"
         if recipe.task == CLASSIFICATION and "ForCausalLM" in str(config.architectures):
             message += "; to score by yes and no, give a --chat-template with the roles query and document"
         raise ModelError(message)
 
 
-def _keep_labels(files: ModelFiles, model: Any, ids: Sequence[int]) -> None:
+def keep_labels(files: ModelFiles, model: Any, ids: Sequence[int]) -> None:
     """Cuts the language head down to these tokens, in float32: a score is a gap between large logits."""
     whole = model.get_output_embeddings()
     if type(whole) is not nn.Linear or not all(0 <= token < whole.out_features for token in ids):
