@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from batchyard.engine.backends import packed
+from batchyard.engine.backends import packed, readers
 from batchyard.engine.kernels import cpu
 from batchyard.engine.loading import loader
 from batchyard.engine.model_info import ModelError
@@ -95,14 +95,14 @@ def test_what_we_do_not_understand_runs_padded_and_says_why(family, settings, re
 def test_an_unlisted_decoder_runs_packed_only_if_it_matches_its_plain_forward_pass(
     dtype, monkeypatch, caplog
 ):
-    folder, language_head = tiny_model("granite"), packed.language_head
+    folder, language_head = tiny_model("granite"), readers.language_head
     assert start_engine(folder, dtype=dtype).info.backend == "packed"
 
     def head_that_misses_the_scale(model, kernels):
         model.config.logits_scaling = 3.0
         return language_head(model, kernels)
 
-    monkeypatch.setattr(packed, "language_head", head_that_misses_the_scale)
+    monkeypatch.setattr(readers, "language_head", head_that_misses_the_scale)
     assert start_engine(folder, dtype=dtype).info.backend == "padded"
     assert "differs from its plain forward pass" in caplog.text
 

@@ -57,9 +57,10 @@ def assert_rows_stand_alone(function, *inputs):
 
 def step_of(pieces, kind, tiling, device):
     """Each piece is (start, end, pages), and then its state's slots if it has any."""
+    pending = SimpleNamespace(request=Request(()))
     chunks = [
         Chunk(
-            Seat(SimpleNamespace(tokens=[0] * end)), start, end,
+            Seat(SimpleNamespace(tokens=[0] * end, pending=pending)), start, end,
             SimpleNamespace(tables=[array("i", pages[: -(-end // PAGE)])]), states or (NO_STATE, NO_STATE),
         )
         for start, end, pages, *states in pieces
