@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..kernels.interface import Adjusting, Choosing, Entries, Kernels
 from ..kernels.transfers import Download, upload
@@ -36,6 +37,7 @@ class Sampler:
         self.generated_tokens = 0
         self.rules = rules
         self._kernels = kernels
+        self._vocab_size = info.vocab_size
         self._spellings = Spellings(tokenizer)
         self._grammars = Grammars(tokenizer, info.vocab_size, info.stop_token_ids)
 
@@ -65,6 +67,7 @@ class Sampler:
         rows = [
             (sequence, sampling) for sequence in sequences if (sampling := sequence.pending.request.sampling)
         ]
+        logits = _whole_rows(logits, self._vocab_size)
         adjusted, left = self._process(logits, rows)
         tokens = self._kernels.choose(adjusted, _choosing(adjusted, left))
         safe_tokens = tokens.clamp(min=0)
@@ -163,6 +166,12 @@ class Sampler:
         return self._kernels.adjust(logits, adjusting) if changes else logits
 
 
+def _whole_rows(logits: Tensor, vocab_size: int) -> Tensor:
+    """A model may cut its logits short. Kernels take rows end to end, with a place for any biased token."""
+    missing = vocab_size - logits.shape[1]
+    return functional.pad(logits, (0, missing), value=-math.inf) if missing > 0 else logits.contiguous()
+
+
 def _grammar_failed(sequence: Sequence) -> bool:
     if sequence.matcher and sequence.matcher.is_error():
         reason = sequence.matcher.get_error().partition("\n")[0]
@@ -194,10 +203,9 @@ def _choosing(logits: Tensor, rows: _Rows) -> Choosing:
         settings[:, 3].index_copy_(0, limited, floors[:, 0].float())
 
     # SplitMix64 of (seed, position): a draw never depends on its neighbours or on earlier tries.
-    keys = np.array([sequence.noise_seed for sequence, _ in rows], np.uint64)
-    keys += np.array([len(sequence.tokens) for sequence, _ in rows], np.uint64) * np.uint64(
-        0x9E3779B97F4A7C15
-    )
+    seeds = np.array([sequence.noise_seed for sequence, _ in rows], np.uint64)
+    positions = np.array([len(sequence.tokens) for sequence, _ in rows], np.uint64)
+    keys = seeds + positions * np.uint64(0x9E3779B97F4A7C15)
     keys = (keys ^ keys >> 30) * np.uint64(0xBF58476D1CE4E5B9)
     keys = (keys ^ keys >> 27) * np.uint64(0x94D049BB133111EB)
     return Choosing(settings, upload((keys ^ keys >> 31).view(np.int64), np.int64, device))

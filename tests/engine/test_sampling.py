@@ -1,5 +1,6 @@
 """Sampling settings against transformers' logits processors, on both back ends."""
 
+import functools
 import json
 from collections import Counter
 from dataclasses import replace
@@ -10,7 +11,7 @@ import torch
 import transformers
 from batchyard.engine.requests import Request, Sampling
 from support.engines import greedy, random_ids, reference_generation, reference_logprobs, start_engine
-from support.models import EOS, tiny_model
+from support.models import EOS, VOCAB_SIZE, tiny_model
 
 PROMPT = random_ids(21)
 
@@ -126,6 +127,23 @@ def test_logprobs_are_raw_and_whole_also_on_a_cached_prefix(engine, max_tokens):
         np.testing.assert_allclose(top[..., 1], expected.gather(1, top[..., 0].long()), atol=1e-4)
     assert len(result.choices) == 2
     assert single.prompt_logprobs == ()
+
+
+@pytest.mark.parametrize("backend", ["packed", "padded"])
+@pytest.mark.parametrize("bias", [(), ((VOCAB_SIZE - 31, 100.0),)], ids=["plain", "biased"])
+def test_a_model_that_cuts_its_logits_short_draws_each_row_from_its_own(backend, bias, device, monkeypatch):
+    @functools.wraps(forward := transformers.LlamaForCausalLM.forward)
+    def cut_short(*arguments, **keywords):
+        output = forward(*arguments, **keywords)
+        output.logits = output.logits[..., :-40]
+        return output
+
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "forward", cut_short)
+    prompts = [random_ids(9, seed) for seed in range(3)]
+    engine = start_engine(tiny_model(), device, backend=backend)
+    results = engine.run(greedy(ids, 4, logit_bias=bias) for ids in prompts)
+    for ids, result in zip(prompts, results, strict=True):
+        assert answers(result) == [reference_generation(tiny_model(), ids, 4)[0]]
 
 
 def test_a_grammar_binds_only_its_own_rows(engine):
