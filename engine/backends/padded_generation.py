@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..networks.families import short_length
+from ..networks.families import restarts, short_length
 from ..networks.label_head import LabelHead
 from ..sampling import logprobs
 from ..sampling.sampler import Sampler
@@ -17,8 +17,6 @@ from .padded import accepted_inputs, pad, take_alike
 from .padded_batch import PaddedBatch
 from .stepper import Occupancy, pooled_results
 
-# `generate` computes their rows afresh on passing LongRoPE's short length. Other families keep the old keys.
-_RESTARTING = ("phi3", "phimoe", "phi4_multimodal")
 _UNMASKED = ("recurrent_gemma",)  # its convolution reads the padding
 _HELD_STEPS = 4  # a batch takes in rows until its padded prompts come to this many steps' tokens
 _LEAST_FREE = 1 / 8  # of a batch, before rows join it: their prompts take a forward pass of their own
@@ -43,13 +41,12 @@ class PaddedGeneration:
         self._accepted = accepted_inputs(model)
         names = ("cache", "past_key_values", "cache_params")
         self._cache_name = next((name for name in names if name in self._accepted), None)
-        self._seq2seq = model.config.is_encoder_decoder
+        config = model.config
+        self._seq2seq = config.is_encoder_decoder
         # Padding on the left is harmless only to a model that can be told its positions, and masks it.
-        family = model.config.model_type
-        pads = self._seq2seq or ("position_ids" in self._accepted and family not in _UNMASKED)
-        self._same_length = bool(short_length(model.config)) or not pads
-        restarts = short_length(model.config) and family in _RESTARTING
-        self._restart_length = model.config.original_max_position_embeddings if restarts else 0
+        pads = self._seq2seq or ("position_ids" in self._accepted and config.model_type not in _UNMASKED)
+        self._same_length = bool(short_length(config)) or not pads
+        self._restart_length = config.original_max_position_embeddings if restarts(config) else 0
         # A stateful model keeps something of its rows outside the cache's keys and values.
         self._regroups = not (self._same_length or self._seq2seq or getattr(model, "_is_stateful", False))
         self._waiting: deque[Pending] = deque()

@@ -22,7 +22,6 @@ class Family:
     causal: bool = True
     classifier: Callable[[Any], heads.Pooler] = heads.score_last_token
     activations: tuple[str, ...] | None = None  # those that its network has, if it cannot run any
-    restarts: bool = False  # `generate` computes a row afresh when it grows past LongRoPE's short length
     placeholders: tuple[str, ...] = ()  # settings that name tokens which its wrapper reads as padding
     listed: bool = True  # tests hold it to transformers' answers; any other has to match them while it loads
 
@@ -36,9 +35,8 @@ _FAMILIES = {  # by the type of the text model
     "mistral": replace(_FUSED, network=partial(Decoder, window_in_config=True)),
     "gemma2": replace(_FUSED, network=partial(Decoder, softcap=True)),
     **dict.fromkeys(["gpt2", "qwen3_moe", "mixtral", "gpt_oss", "ministral3", "qwen3_vl_text"], Family()),
-    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "nemotron_h"], Family()),
+    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "nemotron_h", "phi3"], Family()),
     "gemma4_text": Family(placeholders=("image_token_id", "video_token_id", "audio_token_id")),
-    "phi3": Family(restarts=True),
     "bert": _BERT,
     **dict.fromkeys(["roberta", "xlm-roberta", "mpnet"], _ROBERTA),
     "distilbert": Family(causal=False, classifier=heads.label_distilbert),
@@ -49,6 +47,7 @@ _FAMILIES = {  # by the type of the text model
 _WRAPPERS = {"gemma3", "gemma4", "idefics3", "mistral3", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "smolvlm"}
 TEXT_MODELS = ("language_model", "text_model")  # what a wrapper calls the layers that text goes through
 _UNLISTED = Family(listed=False)
+_RESTARTING = {"phi3", "phimoe", "phi4_multimodal"}
 
 
 def family_of(config: Any) -> Family | None:
@@ -82,12 +81,17 @@ def short_length(config: Any) -> int:
     )
 
 
+def restarts(config: Any) -> bool:
+    """Whether `generate` computes a row afresh past that length. Other families keep the old keys."""
+    return bool(short_length(config)) and config.model_type in _RESTARTING
+
+
 def packing_obstacle(config: Any, generates: bool) -> str | None:
     """Why this model needs the padded back end, as far as its configuration shows."""
     family, text = family_of(config), config.get_text_config()
     if family is None:
         return f"{config.model_type} is neither a decoder nor one of the packed encoders"
-    if short_length(config) and not family.restarts:
+    if short_length(config) and not (family.listed and restarts(config)):
         return "its RoPE depends on the longest row of the batch"
     if getattr(text, "is_decoder", False) and not family.causal:
         return "it is an encoder used as a decoder"
