@@ -32,11 +32,8 @@ class Engine:
     """One model on one device, or split over several. Use it from one thread."""
 
     def __init__(self, loaded: Loaded, options: EngineOptions, kernels: Kernels | None = None) -> None:
-        device, dtype, reproducible = (
-            loaded.model.device,
-            getattr(torch, loaded.info.dtype),
-            options.reproducible,
-        )
+        device, dtype = loaded.model.device, getattr(torch, loaded.info.dtype)
+        reproducible = options.reproducible
         if reproducible is None:
             reproducible = (
                 not kernels and loaded.info.backend == "packed" and reproducing_is_cheap(device, dtype)
@@ -88,12 +85,7 @@ class Engine:
         """Queue a request. One that must give the same answer as another in the engine is computed once."""
         assert key not in self._by_key and key not in self._finished, "keys are unique"
         request = self._canonical(request)
-        info, unknown = self._infos.get(request.adapter), f"there is no adapter {request.adapter}"
-        if (
-            failed := refusal(request, info, self._token_types)
-            if info
-            else Failed("invalid_request", unknown)
-        ):
+        if failed := self._refusal(request):
             self._finished[key] = failed
             return
         fresh = Pending(request, urgent, self._deliver)
@@ -151,6 +143,11 @@ class Engine:
     def tokenizer_files(self, adapter: str | None = None) -> dict[str, bytes]:
         return {**saved_files(self.tokenizers[adapter]), **self._processor_files[adapter]}
 
+    def _refusal(self, request: Request) -> Failed | None:
+        if request.adapter not in self._infos:
+            return Failed("invalid_request", f"there is no adapter {request.adapter}")
+        return refusal(request, self._infos[request.adapter], self._token_types)
+
     def _canonical(self, request: Request) -> Request:
         """Without what cannot change the answer, so that requests with equal answers are equal."""
         sampling = request.sampling
@@ -173,7 +170,8 @@ class Engine:
         length = len(pending.request.token_ids)
         for index, key in enumerate(pending.keys):
             if not isinstance(result, Failed):
-                result = replace(result, cached_tokens=length) if index == 1 else result
+                if index == 1:  # for this caller and the rest, the first has computed the whole prompt
+                    result = replace(result, cached_tokens=length)
                 self._prompt_tokens += length
                 self._cached_tokens += result.cached_tokens
             del self._by_key[key]

@@ -30,20 +30,19 @@ def build_stepper(
     checked = Checked(kernels, loaded.model.device, getattr(torch, info.dtype), info.quantize == "int8")
     for size in {each.info.vocab_size for each in loaded.models.values() if each.info.kind == "generation"}:
         checked.try_choosing(size)
-    samplers = _samplers(loaded, cast(Kernels, checked))
-    if info.backend == "padded":
-        for own in loaded.models.values():
-            swap_quantised(own.model, cast(Kernels, checked))
-    packed = Packed(loaded, cast(Kernels, checked), steady) if info.backend == "packed" else None
-    checked.finish()
-    if packed:
-        backend, infos = packed.start(options, samplers)
-        return backend, samplers, infos
+    kernels = cast(Kernels, checked)
+    samplers = _samplers(loaded, kernels)
+    if info.backend == "packed":
+        packed = Packed(loaded, kernels, steady)
+        checked.finish()
+        stepper, infos = packed.start(options, samplers)
+        return stepper, samplers, infos
     models = loaded.models.items()
-    backend = in_lanes(
-        {name: _padded(own, options, cast(Kernels, checked), samplers[name]) for name, own in models}
-    )
-    return backend, samplers, {name: replace(own.info, backend="padded") for name, own in models}
+    for _, own in models:
+        swap_quantised(own.model, kernels)
+    checked.finish()
+    stepper = in_lanes({name: _padded(own, options, kernels, samplers[name]) for name, own in models})
+    return stepper, samplers, {name: replace(own.info, backend="padded") for name, own in models}
 
 
 def _samplers(loaded: Loaded, kernels: Kernels) -> dict[str | None, Sampler]:

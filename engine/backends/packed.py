@@ -72,7 +72,7 @@ class Packed:
     def start(
         self, options: EngineOptions, samplers: Mapping[str | None, Sampler]
     ) -> tuple[Stepper, dict[str | None, ModelInfo]]:
-        """The back end, and each model's facts with any limit that its cache sets."""
+        """The stepper, and each model's facts with any limit that its cache sets."""
         infos, steppers = self._images.settle(options, self._infos), dict[str | None, Stepper]()
         whole = [name for name, heads in self._heads.items() if heads.whole]
         for size in {infos[name].output_size for name in whole}:
@@ -85,6 +85,7 @@ class Packed:
             readers = [
                 Reader(self._heads[name].head, self._heads[name].labels, samplers[name]) for name in paged
             ]
+            # Equal readers become one object, whose rows go through the head together.
             shared = {name: readers[readers.index(own)] for name, own in zip(paged, readers, strict=True)}
             stepper, length = self._start_paged(options, info, shared)
             steppers |= dict.fromkeys(paged, stepper)

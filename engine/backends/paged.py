@@ -1,4 +1,4 @@
-"""The packed back end for causal models: generation, and scores and embeddings read at the last token."""
+"""Steps a packed causal model over its cache, to generate, or to score and embed at the last token."""
 
 import functools
 import math

@@ -37,7 +37,8 @@ class Heads:
         )
 
     def finish(self, steady: Steady | None) -> None:
-        pooler, loaded = self._pooler, vars(self).pop("_loaded")
+        pooler, loaded = self._pooler, self._loaded
+        del self._loaded  # or the weights that were taken apart would stay
         plain: Head = torch.nn.Identity()
         if pooler is None or pooler.reads == LOGITS:
             plain = language_head(loaded.model, self._kernels)

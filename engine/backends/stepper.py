@@ -1,6 +1,6 @@
 """What the engine asks of whatever takes its steps. Each back end has one to generate, and one to score."""
 
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -39,8 +39,10 @@ class Stepper(Protocol):
     def occupancy(self) -> Occupancy: ...
 
 
-def step_limits(backend: str, device: torch.device, options: EngineOptions) -> Limits:
-    sequences, tokens = _STEP_LIMITS[backend][device.type == "cuda"]
+def step_limits(
+    stepper: Literal["paged", "whole", "padded"], device: torch.device, options: EngineOptions
+) -> Limits:
+    sequences, tokens = _STEP_LIMITS[stepper][device.type == "cuda"]
     return Limits(options.max_sequences or sequences, options.max_step_tokens or tokens)
 
 

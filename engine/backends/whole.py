@@ -1,4 +1,4 @@
-"""The back end for rows that are computed in one pass, with no cache: encoders, packed or padded."""
+"""The stepper for rows that are computed in one pass, with no cache: encoders, packed or padded."""
 
 from collections import deque
 from collections.abc import Callable

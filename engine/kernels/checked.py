@@ -42,8 +42,8 @@ class Checked:
             name: getattr(kernels, name) for name in (*_STEPWISE, "linear", "experts", "low_rank")
         }
         self._device, self._dtype = device, dtype
-        self._tolerance = 1e-3 if dtype == torch.float32 else 4e-2  # of the largest value
-        self._tolerance = _ROUNDED if quantized else self._tolerance
+        usual = 1e-3 if dtype == torch.float32 else 4e-2
+        self._tolerance = _ROUNDED if quantized else usual  # of the largest value
         self._seen: set[object] = set()
         self._noise = torch.Generator().manual_seed(0)
         for name in _STEPWISE:

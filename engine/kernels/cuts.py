@@ -65,9 +65,9 @@ def cut_of(module: Any, name: str) -> Cut | None:
 def whole_sizes(module: Any, name: str, outputs: int, inputs: int) -> tuple[int, int]:
     """Of a matrix whose slice has these."""
     cut = cut_of(module, name)
-    return cut.whole if isinstance(cut, Outputs) else outputs, cut.whole if isinstance(
-        cut, Inputs
-    ) else inputs
+    if isinstance(cut, Outputs):
+        return cut.whole, inputs
+    return outputs, cut.whole if isinstance(cut, Inputs) else inputs
 
 
 def own_part(module: Any, name: str, whole: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from .interface import MAX_PARTS, Tiling
 Integers = NDArray[np.int32]
 
 _MAX_SHARED_PARTS = 4
-_KEY_BLOCK = 256  # a range of keys is split only at multiples of this
+_SPLIT_UNIT = 256  # a range of keys is split only at multiples of this
 
 
 class SharedPrefix(NamedTuple):
@@ -96,9 +96,9 @@ def _split_keys(
         high = np.where(piece == last[owner], end[owner], (piece + 1) * size)
         return owner, number, np.maximum(start[owner], piece * size), high
     sizes = end - start
-    fair_share = max(_KEY_BLOCK, int(sizes.sum()) // tiling.parallel_tiles)
+    fair_share = max(_SPLIT_UNIT, int(sizes.sum()) // tiling.parallel_tiles)
     pieces = np.clip(np.rint(sizes / fair_share), 1, most)
-    return _cut(start, end, (np.ceil(sizes / pieces / _KEY_BLOCK) * _KEY_BLOCK).astype(np.int32))
+    return _cut(start, end, (np.ceil(sizes / pieces / _SPLIT_UNIT) * _SPLIT_UNIT).astype(np.int32))
 
 
 def _piece_of(key: Integers, tiling: Tiling) -> Integers:

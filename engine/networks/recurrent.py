@@ -64,9 +64,8 @@ class Mamba2(nn.Module):
         gate, inputs, steps = self._project.forward(hidden_states[0]).split_with_sizes(self._widths, 1)
         values, keys, queries = _heads(step.convolve(inputs, self._convolution), self._parts, self._sizes)
         mixed = step.recur(Signals(queries, keys, values, steps, None), self._recurrence)
-        return self._out.forward(self._kernels.normalize_gated(mixed, gate, self._norm, self._group, True))[
-            None
-        ]
+        normed = self._kernels.normalize_gated(mixed, gate, self._norm, self._group, True)
+        return self._out.forward(normed)[None]
 
 
 def _convolution(module: Any) -> Convolution:

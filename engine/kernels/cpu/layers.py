@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..interface import (
+    After,
     Attention,
     Convolution,
     Gate,
@@ -24,9 +25,8 @@ def tiling(
     heads: int, kv_heads: int, head_size: int, dtype: torch.dtype, reproducible: bool = True
 ) -> Tiling:
     kernel("attention.cpp", "attend", dtype, SIZE=head_size)  # compiles it early
-    threads = (
-        1 if reproducible else torch.get_num_threads()
-    )  # a token's keys are split only to keep them busy
+    # A token's keys are split only to keep the threads busy.
+    threads = 1 if reproducible else torch.get_num_threads()
     return Tiling(max(_TILE_ROWS * kv_heads // heads, 1), threads, _KEY_BLOCK, _KEY_BLOCK)
 
 
@@ -68,7 +68,9 @@ def rotate(
     )
 
 
-def gate_arguments(how: Gate) -> tuple[bool, float, float, float]:
+def gate_arguments(after: After) -> tuple[bool, float, float, float]:
+    """A kernel takes them for any activation, and reads them only for a gate."""
+    how = after if isinstance(after, Gate) else Gate("silu")
     return how.activation != "silu", float(how.slope), float(how.limit), float(how.shift)
 
 

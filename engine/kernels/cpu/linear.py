@@ -95,8 +95,7 @@ def _may_use_amx() -> bool:
 
 
 def _activation(after: After, otherwise: int) -> tuple[int, bool, float, float, float]:
-    gated = isinstance(after, Gate)
-    return _GATE if gated else otherwise, *gate_arguments(after if isinstance(after, Gate) else Gate("silu"))
+    return _GATE if isinstance(after, Gate) else otherwise, *gate_arguments(after)
 
 
 def _pack(

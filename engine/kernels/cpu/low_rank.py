@@ -29,10 +29,7 @@ def low_rank(terms: Terms, after: After = None) -> Correction:
     )
     add = kernel("low_rank.cpp", "add_terms", dtype)
     gated = isinstance(after, Gate)
-    activation = (
-        _GATE if gated else _GELU if after else _NOTHING,
-        *gate_arguments(after if isinstance(after, Gate) else Gate("silu")),
-    )
+    activation = (_GATE if gated else _GELU if after else _NOTHING, *gate_arguments(after))
 
     def correction(out: Tensor, x: Tensor, adapters: Tensor) -> Tensor:
         rows, width = out.shape
