@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from ...engine.model_info import EngineOptions
-from ..errors import OptionError
+from ...engine.model_info import EngineOptions, ModelError
+from ..errors import OptionError, StackError
 
 Models = Mapping[str, EngineOptions]
 
@@ -29,7 +29,10 @@ def with_adapters(models: Models, adapters: Mapping[str, str]) -> dict[str, Engi
 def named_base(path: str) -> str | None:
     from ...engine.loading.files import base_of  # which loads the hub's library
 
-    return base_of(path)
+    try:
+        return base_of(path)
+    except ModelError as error:
+        raise StackError(str(error)) from None
 
 
 def base_among(models: Models, named: str | None, possible: Collection[str]) -> str | None:

@@ -1,13 +1,17 @@
-"""Which worker gets each adapter, and what `run` loads for one."""
+"""Which worker gets each adapter, and what `run` and `serve` load for one."""
 
 import json
 
+import batchyard
 import pytest
 from batchyard.client.embedded.adapters import with_adapters
 from batchyard.client.embedded.job_models import models_of
-from batchyard.client.errors import OptionError
+from batchyard.client.errors import OptionError, StackError
 from batchyard.client.options import engine_options
-from batchyard.engine.model_info import EngineOptions, ModelError
+from batchyard.engine.model_info import EngineOptions
+from support.adapters import tiny_adapter
+from support.models import tiny_model
+from support.tuned import answers, tuned
 
 
 @pytest.fixture
@@ -36,7 +40,7 @@ def test_an_adapter_goes_to_the_base_that_it_names_or_to_the_only_model(adapter,
         with_adapters(models, {"a": adapter("Org/Other")})
     with pytest.raises(OptionError, match="a model has that name too"):
         with_adapters(models, {"chat": adapters["b"]})
-    with pytest.raises(ModelError, match=r"local has no adapter_config\.json"):
+    with pytest.raises(StackError, match=r"local has no adapter_config\.json"):
         with_adapters(models, {"a": "local"})
 
 
@@ -57,3 +61,20 @@ def test_run_loads_the_base_of_each_adapter_that_its_job_uses(adapter):
     assert notes == []
     assert placed(loaded(model="Org/Chat")) == {"Org/Chat": []}
     assert notes == ["The job does not use the adapter a. To run it, give a as the model."]
+
+
+def test_a_missing_adapter_is_raised_as_an_error_of_ours(home):
+    with pytest.raises(StackError, match=r"no adapter_config\.json"):
+        batchyard.run(["Why?"], model="sql", lora={"sql": home})
+    with pytest.raises(StackError, match=r"no adapter_config\.json"), batchyard.serve("m", lora={"a": home}):
+        pass
+
+
+def test_serve_on_demand_loads_an_adapter_with_its_base_and_no_model_without_work(home):
+    base, questions = tiny_model(), ["One?", "Two?"]
+    models = {"chat": base, "embed": tiny_model("bert", "embedding")}
+    with batchyard.serve(**models, lora={"sql": tiny_adapter(base)}, on_demand=True, device="cpu") as client:
+        out = client.run(questions, model="sql", temperature=0, max_tokens=6)
+        served = client._connection.call("GET", "models")["data"]
+    assert [row["output"] for row in out] == answers(tuned(base, tiny_adapter(base)), questions, 6)
+    assert {model["id"]: model["live_workers"] for model in served} == {"chat": 1, "sql": 1, "embed": 0}
