@@ -2,8 +2,9 @@
 
 import sys
 import time
+from dataclasses import replace
 
-from ..client.progress import TextBar
+from ..client.progress import TextBar, describe_warning
 from ..protocol.job_objects import JobObject
 from .terminal import say, warn
 
@@ -31,5 +32,5 @@ class CommandProgress(TextBar):
             for warning in [each for each in job.warnings if each.code not in self._told]:
                 self._told.add(warning.code)
                 self.clear()
-                warn(f"line {warning.first_line:,}: {warning.message}")
+                warn(describe_warning(replace(warning, count=1)))  # its count is still growing
         super().show_job(job)

@@ -3,6 +3,7 @@ import shlex
 import pytest
 from batchyard.cli import progress
 from batchyard.protocol.job_objects import JobObject
+from batchyard.protocol.warnings import JobWarning
 from batchyard.settings import Settings
 from support.commands import batchyard, read_rows, write_rows
 from support.local_api import envelope, local_api
@@ -38,6 +39,15 @@ def test_a_long_jobs_warnings_are_told_once_while_it_runs(tmp_path, monkeypatch,
         for look in (api.planned, api.planned, api.finished):
             shown.show_job(JobObject(**look(job.id)))
     assert capsys.readouterr().err.count("Warning: line 2: the input column 'prompt' is blank") == 1
+
+
+def test_a_warning_about_whole_files_names_no_line(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(progress, "LOG_SECONDS", -1)
+    with local_api(Settings(data_dir=tmp_path)) as api:
+        job = JobObject(**api.submit(inputs=["Why?"]).json())
+    warning = JobWarning("files_passed_over", "some files are passed over", count=2, first_line=0)
+    progress.CommandProgress().show_job(job.model_copy(update={"warnings": [warning]}))
+    assert "Warning: some files are passed over" in capsys.readouterr().err
 
 
 def test_another_services_batch_file_runs_on_the_last_model_named_and_the_summary_tells(tmp_path):
