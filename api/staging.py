@@ -117,4 +117,4 @@ def _any_model(database: Database) -> str:
     """Stages that name no model still need a worker to run in."""
     if not (served := models.list_all(database)):
         raise RequestError("stages run in workers, and no worker has registered yet", param="stages")
-    return max(served, key=lambda model: model.live_workers).name
+    return max(served, key=lambda model: (model.live_workers, model.ready)).name

@@ -4,6 +4,8 @@ import json
 
 import openai
 import pytest
+from batchyard.store import standbys
+from support import listed
 from support.local_api import envelope, jsonl, local_api, refusal
 
 ODD = "nul \x00, half a pair \ud800, separator \u2028"
@@ -215,3 +217,11 @@ def test_models_are_listed_with_their_kinds(small):
     kinds = {model.id: model.kind for model in small.sdk().models.list()}
     assert kinds == {"chat": "generation", "embed": "embedding", "judge": "reward"}
     assert small.sdk().models.retrieve("chat").max_model_len == 4096
+
+
+def test_stages_that_name_no_model_go_to_one_that_a_worker_will_load(embedded):
+    with local_api(embedded) as api:  # whose own models have no worker
+        listed.add(api.database, "listed")
+        standbys.beat(api.database, "standby", None, 0, 60)
+        job = api.submit(stages=[{"op": "keep", "column": "q", "equals": "a"}], inputs=[{"q": "a"}]).json()
+    assert job["model"] == "listed"
