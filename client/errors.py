@@ -3,8 +3,9 @@
 It names an option in backticks, as `input_column`, which the command line shows as its flag.
 """
 
+import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 
 
 class BatchyardError(Exception):
@@ -62,3 +63,7 @@ def writing(what: object, remedy: str = "") -> Iterator[None]:
         raise
     except OSError as error:
         raise StorageError(f"Cannot write {what}: {error.strerror or error}. {remedy}".strip()) from None
+
+
+def writing_temporary(what: str) -> AbstractContextManager[None]:
+    return writing(f"{what} to {tempfile.gettempdir()}", "Make room there, or set TMPDIR.")

@@ -13,7 +13,7 @@ import pyarrow as pa
 from ..formats.column_names import side_by_side, superseded
 from ..rows.templates import list_columns
 from ..stages.typed_answers import shape_of
-from .errors import InputError, OptionError, writing
+from .errors import InputError, OptionError, writing_temporary
 from .frames import Frame, PandasFrame, frame_of
 from .sources import InputFile, Source
 
@@ -70,7 +70,7 @@ def frame_source(data: object, image_column: str | None = None) -> Iterator[Sour
     title = f"{len(frame.rows):,} rows from Python"
     with _nameless_file() as file:
         try:
-            with writing(f"the rows to {tempfile.gettempdir()}", "Make room there, or set TMPDIR."):
+            with writing_temporary("the rows"):
                 frame.write(file)
                 file.flush()
         except (pa.ArrowNotImplementedError, pa.ArrowInvalid, pa.ArrowTypeError) as error:

@@ -6,13 +6,13 @@ Each file of rows is written anew with the images attached, and with every row o
 import base64
 import tempfile
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import IO, Any
 
 from ..formats.errors import FileError
-from ..formats.reading import OpenFile, open_file
+from ..formats.reading import OpenFile
 from ..locations.drivers import reader_of
 from ..locations.urls import Location, LocationError
 from ..protocol.errors import RequestError
@@ -26,9 +26,9 @@ from ..rows.spec import JobSpec, format_of
 from ..rows.templates import list_columns
 from ..rows.values import read_object
 from ..settings import MIB, Settings
-from .checks import file_options
+from .checks import open_input
 from .environment import read_settings
-from .errors import InputError, writing
+from .errors import InputError, writing_temporary
 from .sources import InputFile, Source
 
 BATCH_BYTES = 4 * MIB
@@ -118,12 +118,7 @@ class _Reading:
         self, file: InputFile, look: _Look, runs: Callable[[Row], bool], cleanup: ExitStack
     ) -> InputFile:
         warnings, folder = Warnings(), file.location and file.location.parents[0]
-        with (
-            writing(
-                f"the rows with their images to {tempfile.gettempdir()}", "Make room there, or set TMPDIR."
-            ),
-            self._opened(file, warnings) as opened,
-        ):
+        with writing_temporary("the rows with their images"), self._opened(file, warnings) as opened:
             copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
             rows = (
                 (row, self._attached(opened, row, look, folder) if runs(row) else {}) for row in opened.rows
@@ -167,10 +162,7 @@ class _Reading:
     @contextmanager
     def _opened(self, file: InputFile, warnings: Warnings) -> Iterator[OpenFile]:
         try:
-            with (
-                closing(file.blocks()) as blocks,
-                open_file(blocks, file_options(file, self._request), self._settings, warnings) as opened,
-            ):
+            with open_input(file, self._request, self._settings, warnings) as opened:
                 yield opened
         except FileError as error:
             if error.code != "empty_file":  # a shard may be

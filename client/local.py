@@ -40,9 +40,9 @@ def run(data: object = None, *, model: Model | None = None, progress: bool = Tru
     the result is the same kind of thing: one row for each row, in its order and with its index. For paths it
     is an Arrow table, or the path of `output` if there is one.
 
-    `model` is a hub name or a folder, and `stages` in its place runs several in turn. The other
-    keywords are the job's options (`template`, `system`), the
-    model's flags (`dtype`, `device`) and the request's fields (`max_tokens`, `temperature`).
+    `model` is a hub name or a folder, and `stages` in its place runs several in turn. The other keywords are
+    the job's options (`template`, `system`), the model's flags (`dtype`, `device`) and the request's fields
+    (`max_tokens`, `temperature`).
 
     Failed rows have `error` set, and give one `FailedRowsWarning`. After an interruption or a crash, the same
     call resumes the job. No process outlives the call.
@@ -89,13 +89,13 @@ def serve(*models: Model, on_demand: bool = False, **keywords: Any) -> Iterator[
 @contextmanager
 def running(order: Order, flags: EngineOptions, settings: "Settings", progress: Progress) -> Iterator[Job]:
     """The order's job, begun or resumed on a stack of its own. Unless the block ends well, it can resume."""
-    from .checks import check_fields
     from .embedded.folders import DATABASE, STARTED, run_folder, run_name
     from .embedded.job_models import models_of
     from .embedded.stack import private_stack
+    from .request_checks import check_request
 
     models, request = models_of(order.options.request, flags, progress.note), order.options.request
-    check_fields(request, settings)
+    check_request(request, settings)
     # These are left to the export, so that a run resumes after they are mended.
     request = {name: value for name, value in request.items() if name not in OutputOptions.model_fields}
     order = replace(order, options=replace(order.options, request=request))

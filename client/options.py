@@ -7,7 +7,7 @@ for a model that is loaded here. A field is a keyword in Python and a flag of th
 import json
 import os
 import reprlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from pathlib import Path
@@ -24,7 +24,7 @@ from ..protocol.jobs import JobFilter, JobRequest, RetryRequest
 from .errors import OptionError
 from .option_files import with_contents
 
-Model = TypeVar("Model", bound=BaseModel)
+Checked = TypeVar("Checked", bound=BaseModel)
 PathText = Annotated[
     str, BeforeValidator(lambda path: os.fspath(path) if isinstance(path, os.PathLike) else path)
 ]
@@ -126,24 +126,24 @@ class Options:
 
     @classmethod
     def of(cls, keywords: Mapping[str, Any]) -> Self:
-        """A keyword that is no option is a request field, which goes into `params`."""
         named = {*JOB_OPTIONS, *ExportQuery.model_fields, *ClientOptions.model_fields}
         refuse_unknown(keywords, named | REQUEST_FIELDS)
         given = with_contents({name: value for name, value in keywords.items() if value is not None})
-        request = _as_json(JobRequest, given)
-        if fields := {name: _json(name, value) for name, value in given.items() if name not in named}:
-            request["params"] = _with_fields(request.get("params", {}), fields)
-        _checked(JobRequest, request if "input_url" in request else {"input_file_id": "", **request})
+        request = _with_fields(_as_json(JobRequest, given), given, named)
+        job_request(request)
         return cls(request, export_query(given), _checked(ClientOptions, given))
+
+
+def job_request(request: Mapping[str, Any]) -> JobRequest:
+    """Checked, as if its rows had been uploaded."""
+    return _checked(JobRequest, request if "input_url" in request else {"input_file_id": "", **request})
 
 
 def retry_request(keywords: Mapping[str, Any]) -> dict[str, Any]:
     named = {*RetryRequest.model_fields, "template_file"}
     refuse_unknown(keywords, named | REQUEST_FIELDS - JOB_OPTIONS)
     given = with_contents({name: value for name, value in keywords.items() if value is not None})
-    request = _as_json(RetryRequest, given)
-    if fields := {name: _json(name, value) for name, value in given.items() if name not in named}:
-        request["params"] = _with_fields(request.get("params", {}), fields)
+    request = _with_fields(_as_json(RetryRequest, given), given, named)
     _checked(RetryRequest, request)
     return request
 
@@ -226,15 +226,18 @@ def _json(name: str, value: object) -> Any:
     return plain
 
 
-def _with_fields(params: object, fields: dict[str, Any]) -> object:
-    if not isinstance(params, dict):
-        return params  # which is refused next
+def _with_fields(request: dict[str, Any], given: Mapping[str, Any], named: Container[str]) -> dict[str, Any]:
+    """A keyword that is not among the `named` options is a request field, which goes into `params`."""
+    fields = {name: _json(name, value) for name, value in given.items() if name not in named}
+    params = request.get("params", {})
+    if not fields or not isinstance(params, dict):  # which is refused next
+        return request
     if twice := sorted(params.keys() & fields.keys()):
         raise OptionError(f"`{twice[0]}` is given both as a keyword and in `params`.")
-    return params | fields
+    return request | {"params": params | fields}
 
 
-def _checked(model: type[Model], values: Mapping[str, Any]) -> Model:
+def _checked(model: type[Checked], values: Mapping[str, Any]) -> Checked:
     try:
         return model.model_validate(values)
     except ValidationError as error:

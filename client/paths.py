@@ -20,7 +20,7 @@ from ..locations.listing import is_picture, list_files
 from ..locations.urls import Entry, Location, LocationError
 from ..protocol.strict_json import dumps
 from .environment import read_settings
-from .errors import InputError, writing
+from .errors import InputError, writing_temporary
 from .sources import BLOCK_BYTES, InputFile, Source
 
 STANDARD_INPUT = "-"
@@ -72,11 +72,10 @@ def files_of(names: Sequence[str], image_column: str | None = None) -> Iterator[
                 found.append((_saved(data, pipe.name, str(pipe), cleanup), None))
         if STANDARD_INPUT in names:
             found.insert(0, (_saved(sys.stdin.buffer, "standard input", "standard input", cleanup), None))
-        found = [(file, version) for file, version in found if file.size] or found[
-            :1
-        ]  # an upload needs a byte
+        # An upload needs a byte.
+        found = [(file, version) for file, version in found if file.size] or found[:1]
         files, versions = zip(*found, strict=True)
-        title = found[0][0].name if not several else ", ".join(names)
+        title = ", ".join(names) if several else files[0].name
         yield Files(title, files, versions, notes=notes, given=given)
 
 
@@ -101,7 +100,7 @@ def _version(entry: Entry) -> str | None:
 
 def _saved(data: IO[bytes], name: str, place: str, cleanup: ExitStack) -> InputFile:
     """A pipe can be read only once. Its copy has no name, so not even a kill leaves it behind."""
-    with writing(f"a copy of {place} in {tempfile.gettempdir()}", "Make room there, or set TMPDIR."):
+    with writing_temporary(f"a copy of {place}"):
         copy = cleanup.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
         shutil.copyfileobj(data, copy, BLOCK_BYTES)
         copy.flush()

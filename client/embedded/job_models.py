@@ -5,13 +5,12 @@ from dataclasses import replace
 from typing import Any
 
 from ...engine.model_info import EngineOptions
-from ...protocol.errors import RequestError
 from ...protocol.stages import stage_name
 from ...rows.spec import Stage
 from ...stages.recipes import stages_for
-from ..checks import written_stages
 from ..errors import OptionError
 from ..options import with_model
+from ..request_checks import blaming_options, written_stages
 from .adapters import base_among, named_base
 
 # Of the model flags, only those about the machine apply to a job's other models too.
@@ -52,14 +51,12 @@ def models_of(
 
 def _stages(request: Mapping[str, Any]) -> Sequence[Stage]:
     model = request.get("model", "")
-    try:
+    with blaming_options():
         if stages := written_stages(request):
             return stages
         if "kind" not in request:
             return [Stage("request", model)]
         return stages_for(request["kind"], model, request.get("params", {}))
-    except RequestError as refusal:
-        raise OptionError(refusal.message) from None
 
 
 def _bases(stages: Sequence[Stage], adapters: Mapping[str, str]) -> dict[str, str]:
