@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any, Self, overload
 
 from ..protocol.job_objects import JobObject
+from .annotations import Items, Model, Paths, Table
 from .connection import Connection
 from .errors import BatchyardError, ServiceError, cannot_update
 from .job import Job, job_path, only_once
-from .kinds import Items, Model, Paths, Table
 from .options import RUN_ONLY, job_filter, refuse_misplaced
 from .orders import Order, order_of
 from .progress import Progress, one_line, progress_for

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, overload
 from ..engine.model_info import EngineOptions
 from ..protocol.exports import OutputOptions
 from ..protocol.states import Status
+from .annotations import Items, Model, Paths, Table
 from .client import Client
 from .environment import read_settings
 from .errors import OptionError, StorageError
 from .job import Job
-from .kinds import Items, Model, Paths, Table
 from .options import RUN_ONLY, SERVICE_ONLY, ModelFlags, engine_options, refuse_misplaced, with_model
 from .orders import Order, order_of
 from .progress import Progress, progress_for, rows_done

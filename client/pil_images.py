@@ -41,11 +41,8 @@ def _own_file(image: "Image") -> bytes | None:
     with suppress(OSError, AttributeError):
         data = Path(image.filename).read_bytes()  # type: ignore[attr-defined]
         with open_image(io.BytesIO(data)) as stored:
-            if not media_type(data) or (stored.size, stored.mode, 0) != (
-                image.size,
-                image.mode,
-                image.tell(),
-            ):
+            alike = (stored.size, stored.mode, 0) == (image.size, image.mode, image.tell())
+            if not (media_type(data) and alike):
                 return None
             unread = getattr(image, "tile", None)  # so unchanged; reading it would keep it in memory
             if unread or (stored.getexif() == image.getexif() and _pixels(stored) == _pixels(image)):

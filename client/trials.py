@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..protocol.bodies import ENDPOINT_KINDS
+from ..protocol.bodies.decisions import DECISIONS
 from ..protocol.job_objects import Estimate, JobObject
 from .errors import OptionError
 
@@ -72,7 +73,7 @@ def shown_rows(results: Sequence[Mapping[str, Any]]) -> Iterator[str]:
 def conclusions(job: JobObject) -> Iterator[str]:
     if (estimate := job.estimate) is None:
         return
-    answers = ENDPOINT_KINDS[job.endpoint] == "generation" and job.endpoint != "/v1/systemone"
+    answers = ENDPOINT_KINDS[job.endpoint] == "generation" and job.endpoint != DECISIONS
     generates = answers or job.usage.output_tokens > 0
     shares = [f"{_percent(estimate.cut_off)} cut off"] * generates + [f"{_percent(estimate.failed)} failed"]
     rows = f"{job.request_counts.total:,}"

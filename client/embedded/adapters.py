@@ -7,7 +7,7 @@ from pathlib import Path
 from ...engine.model_info import EngineOptions, ModelError
 from ..errors import OptionError, StackError
 
-Models = Mapping[str, EngineOptions]
+Models = Mapping[str, EngineOptions]  # by the name that each is served under
 
 
 def with_adapters(models: Models, adapters: Mapping[str, str]) -> dict[str, EngineOptions]:

@@ -1,13 +1,12 @@
 """Records models without their weights. This loads torch."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from ...engine.loading.devices import claim_device
-from ...engine.loading.loader import Described, describe
+from ...engine.loading.loader import describe
 from ...engine.loading.tokenizer_files import saved_files
 from ...engine.model_info import EngineOptions
 from ...store import listings
@@ -25,7 +24,7 @@ def list_model(database: Database, name: str, options: EngineOptions, for_this_h
         revision=found.files.commit or options.revision,
         lora=tuple((adapter, _absolute(path)) for adapter, path in options.lora),
     )
-    every: Mapping[str, Described] = {name: found, **found.adapters} if options.lora else {name: found}
+    every = {name: found, **found.adapters} if options.lora else {name: found}
     described = {each: (model.info, saved_files(model.tokenizer)) for each, model in every.items()}
     listings.add(database, name, definite, described)
 

@@ -1,6 +1,6 @@
 """Whether models fit one device together, and how its memory is divided among them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -8,9 +8,8 @@ from typing import NamedTuple
 from ...engine.loading import driver
 from ...engine.model_info import EngineOptions
 from . import host_memory
+from .adapters import Models
 from .children import in_child
-
-Models = Mapping[str, EngineOptions]
 
 # What a worker needs beside its weights: its process, a step, and a cache that is of some use.
 _CPU_WORKING_BYTES = 1 << 30
@@ -42,9 +41,11 @@ class Sharing:
             room = min(self._at_first.free, fraction * self._at_first.total)
             return sum(each.bytes + _GPU_WORKING_BYTES for each in self._weights.values()) <= room
         room = fraction * host_memory.available_bytes() - len(self._models) * _CPU_WORKING_BYTES
+        if room <= 0:
+            return False
         stored = [host_memory.stored_bytes(options) for options in self._models.values()]
-        if room <= 0 or (all(stored) and 2 * sum(stored) <= room):  # half precision may become float32
-            return room > 0
+        if all(stored) and 2 * sum(stored) <= room:  # half precision may become float32
+            return True
         return sum(each.bytes for each in self._weights.values()) <= room
 
     def waves(self) -> Iterator[Models]:

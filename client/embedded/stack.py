@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from ...engine.model_info import EngineOptions
 from ...settings import Settings
 from ..client import Client
 from ..connection import Connection
 from ..progress import Progress
 from . import parts
+from .adapters import Models
 from .children import in_child
 from .folders import Room
 from .sharing import Sharing
@@ -21,8 +21,6 @@ from .supervisor import Part, Supervisor
 
 if TYPE_CHECKING:
     from ...store.database import Database
-
-Models = Mapping[str, EngineOptions]  # by the name that each is served under
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,13 +37,11 @@ class Stack:
         self.progress.note(f"Loading {', '.join(models)} ...")
         for wave in (sharing or Sharing(models)).waves():
             earlier = {other.id for other in list_workers(self.database)}  # a dead one's pid may return
-            added = {
-                f"worker for {name}": Part(partial(parts.worker, self.settings, name, options))
-                for name, options in wave.items()
-            }
-            self.supervisor.add(added)
-            host, parts_of = socket.gethostname(), dict(zip(wave, added, strict=True))
-            while {(name, host, self.supervisor.pid_of(part)) for name, part in parts_of.items()} - {
+            for name, options in wave.items():
+                worker = Part(partial(parts.worker, self.settings, name, options))
+                self.supervisor.add({f"worker for {name}": worker})
+            host = socket.gethostname()
+            while {(name, host, self.supervisor.pid_of(f"worker for {name}")) for name in wave} - {
                 (new.model, new.host, new.pid) for new in list_workers(self.database) if new.id not in earlier
             }:
                 self.supervisor.sleep()

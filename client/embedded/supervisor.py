@@ -84,8 +84,10 @@ class Supervisor:
                     elif started.child.process.poll() is not None:
                         self._restart(name, started)
                 self._stopping.wait(POLL_SECONDS)
-        except (BatchyardError, OSError) as error:
-            self._give_up(error if isinstance(error, BatchyardError) else StackError(str(error)))
+        except BatchyardError as error:
+            self._give_up(error)
+        except OSError as error:
+            self._give_up(StackError(str(error)))
         finally:
             self._stopping.set()
 

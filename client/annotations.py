@@ -1,4 +1,4 @@
-"""The kinds of `data`, for type checkers. None of them needs a frame's library to be installed."""
+"""What `data` and `model` may be, for type checkers. No frame's library need be installed."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -7,6 +7,5 @@ from typing import Any, TypeVar
 Model = str | os.PathLike[str]
 Paths = str | os.PathLike[str] | Sequence[os.PathLike[str]]
 Items = list[str] | Sequence[Mapping[str, Any]] | Sequence[Sequence[Mapping[str, Any]]]
-Table = TypeVar(
-    "Table"
-)  # a pandas or polars frame, an Arrow table or a Dataset, which comes back as the same
+# A pandas or polars frame, an Arrow table or a Dataset, which comes back as the same.
+Table = TypeVar("Table")
