@@ -153,9 +153,8 @@ SERVED_JOB = flags_of(JobRequest, "Job", but=_NO_FLAG)
 FILE = flags_of(JobRequest, "File", only=FILE_OPTIONS)
 OUTPUT = flags_of(ClientOptions, "Output", only=["output"])
 EXPORT = flags_of(ExportQuery, "Output")
-JOB_EXPORT = flags_of(
-    ExportQuery, "Output", but={*JobRequest.model_fields, "merged"}
-)  # beside a new job's flags
+# Those that stand beside a new job's flags.
+JOB_EXPORT = flags_of(ExportQuery, "Output", but={*JobRequest.model_fields, "merged"})
 JOB_FILTER = flags_of(JobFilter, "Filter")
 RETRY = [*flags_of(RetryRequest, "Changes"), *flags_of(ClientOptions, "Changes", only=["template_file"])]
 OWN = flags_of(ClientOptions, "Job", but=["output", "restart"])

@@ -6,14 +6,15 @@ import json
 import re
 from contextlib import closing
 from itertools import islice
-from typing import Any
+
+from rich.console import Console
 
 from ..client.destinations import Destination, Export, StandardOutput
 from ..client.job import Job
 from ..client.progress import describe, describe_warning, rows_done
 from ..protocol.job_objects import JobObject
 from ..protocol.states import Status
-from .terminal import err, local_time, print_table, say, warn
+from .terminal import err, local_time, out, print_table, say, warn
 
 MAX_REASONS = 5
 PREVIEW_ROWS = 8
@@ -79,14 +80,14 @@ def print_reasons(job: Job) -> None:
         say(f"- and {len(reasons[shown:]):,} more")
 
 
-def print_stages(job: JobObject, *console: Any) -> None:
+def print_stages(job: JobObject, console: Console = out) -> None:
     if job.kind != "stages" or job.refused or job.dry_run:
         return
     lines = []
     for number, stage in enumerate(job.stages, 1):
         counts = (stage.records_in, stage.records_out, stage.dropped, stage.failed, stage.usage.total_tokens)
         lines.append((f"{number} {stage.op}", stage.model, *(f"{count or 0:,}" for count in counts)))
-    print_table(["stage", "model", "in", "out", "dropped", "failed", "tokens"], lines, *console)
+    print_table(["stage", "model", "in", "out", "dropped", "failed", "tokens"], lines, console)
 
 
 def print_warnings(job: JobObject) -> None:
@@ -98,10 +99,10 @@ class _Preview(Destination):
     """The terminal, which gets the start of a CSV export with the columns that the user asked for."""
 
     def write(self, export: Export) -> None:
-        preview(export)
+        _print_start(export)
 
 
-def preview(export: Export) -> None:
+def _print_start(export: Export) -> None:
     start = b""
     with closing(export()) as chunks:
         while len(start) < PREVIEW_BYTES and (chunk := next(chunks, b"")):

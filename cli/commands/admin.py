@@ -1,7 +1,8 @@
 """Commands that manage models and API keys. They work on the database, so they need no key."""
 
+from contextlib import AbstractContextManager
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,6 +12,9 @@ from ..flags import AS_JSON, DATABASE, MODEL, flags, take
 from ..help import Group
 from ..models import named_models
 from ..terminal import local_time, print_json, print_table, say, warn
+
+if TYPE_CHECKING:
+    from ...store.database import Database
 
 
 @click.group("models", cls=Group, section="Deployed parts")
@@ -47,10 +51,9 @@ def add_models(models: tuple[str, ...], **given: Any) -> None:
 @flags(DATABASE, AS_JSON)
 def list_models(as_json: bool, **given: Any) -> None:
     """Show the models that are listed, or that workers have registered."""
-    from ...client.embedded.parts import open_database
     from ...store import models
 
-    with open_database(read_settings(**given)) as database:
+    with _database(given) as database:
         found = models.list_all(database)
     if as_json:
         return print_json([asdict(model) for model in found])
@@ -84,10 +87,9 @@ def remove_model(name: str, **given: Any) -> None:
 
     The adapters that are listed with it go too.
     """
-    from ...client.embedded.parts import open_database
     from ...store import models
 
-    with open_database(read_settings(**given)) as database:
+    with _database(given) as database:
         adapters = models.remove(database, name)
     say(f"Removed {', '.join([name, *adapters])}.")
 
@@ -106,10 +108,9 @@ def create_key(name: str, outrank: bool, **given: Any) -> None:
     \b
     export BATCHYARD_API_KEY=$(batchyard keys create research)
     """
-    from ...client.embedded.parts import open_database
     from ...store import keys
 
-    with open_database(read_settings(**given)) as database:
+    with _database(given) as database:
         print(keys.create(database, name, outranks=outrank))
 
 
@@ -117,10 +118,9 @@ def create_key(name: str, outrank: bool, **given: Any) -> None:
 @flags(DATABASE, AS_JSON)
 def list_keys(as_json: bool, **given: Any) -> None:
     """List the keys, without their secrets."""
-    from ...client.embedded.parts import open_database
     from ...store import keys
 
-    with open_database(read_settings(**given)) as database:
+    with _database(given) as database:
         found = keys.list_all(database)
     if as_json:
         return print_json([asdict(key) for key in found])
@@ -145,12 +145,17 @@ def list_keys(as_json: bool, **given: Any) -> None:
 @flags(DATABASE)
 def revoke_key(key: str, **given: Any) -> None:
     """Revoke one key by its id, or all of a name. Their owner's jobs and files stay."""
-    from ...client.embedded.parts import open_database
     from ...store import keys
 
-    with open_database(read_settings(**given)) as database:
+    with _database(given) as database:
         count = keys.revoke(database, key)
     say(f"Revoked {count} key{'s' * (count != 1)}.")
+
+
+def _database(given: dict[str, Any]) -> AbstractContextManager["Database"]:
+    from ...client.embedded.parts import open_database
+
+    return open_database(read_settings(**given))
 
 
 COMMANDS = [models_app, keys_app]
