@@ -39,20 +39,20 @@ async def _outranks(request: Request) -> bool:
     return outranks
 
 
-Parts = Annotated[Service, Depends(_service)]
+ThisService = Annotated[Service, Depends(_service)]
 Owner = Annotated[str, Depends(_owner)]
 Outranks = Annotated[bool, Depends(_outranks)]  # whether the key's priorities count against other owners
 
 
-async def _settings(service: Parts) -> Settings:
+async def _settings(service: ThisService) -> Settings:
     return service.settings
 
 
-async def _database(service: Parts) -> Database:
+async def _database(service: ThisService) -> Database:
     return service.database
 
 
-async def _caller(service: Parts, owner: Owner) -> AsyncIterator[str]:
+async def _caller(service: ThisService, owner: Owner) -> AsyncIterator[str]:
     limit = service.settings.max_calls_in_flight
     if service.calls_in_flight[owner] >= limit:
         message = past_limit("you have too many calls in flight", "max_calls_in_flight", limit)

@@ -26,7 +26,7 @@ from ..protocol.ids import created_at
 from ..protocol.resources import Page
 from ..store import files, jobs, uploads
 from .body_limits import too_large
-from .dependencies import After, Db, Owner, Parts, Service
+from .dependencies import After, Db, Owner, Service, ThisService
 from .job_view import whole_seconds
 
 router = APIRouter(prefix="/v1", tags=["files"])
@@ -48,7 +48,7 @@ _FILE_FIELDS = {
 
 
 @router.post("/files", openapi_extra=_form_schema("file", _FILE_FIELDS))
-async def create_file(request: Request, service: Parts, owner: Owner) -> FileObject:
+async def create_file(request: Request, service: ThisService, owner: Owner) -> FileObject:
     """JSONL, perhaps .gz or .zst. For /v1/jobs also JSON, xlsx, Parquet, Arrow, or a .csv or .tsv file."""
     async with request.form(max_files=1, max_fields=MAX_FORM_FIELDS) as form:
         content = _content(form, "file")
@@ -61,7 +61,7 @@ async def create_file(request: Request, service: Parts, owner: Owner) -> FileObj
 
 @router.get("/files")
 def list_files(
-    service: Parts,
+    service: ThisService,
     owner: Owner,
     after: After = None,
     limit: Annotated[int, Query(ge=1, le=10_000)] = 1000,
@@ -73,7 +73,7 @@ def list_files(
 
 
 @router.get("/files/{file_id}")
-def get_file(file_id: str, service: Parts, owner: Owner) -> FileObject:
+def get_file(file_id: str, service: ThisService, owner: Owner) -> FileObject:
     return _describe(service, files.get(service.database, owner, file_id))
 
 
@@ -82,7 +82,7 @@ def get_file(file_id: str, service: Parts, owner: Owner) -> FileObject:
     response_class=StreamingResponse,
     responses={200: {"content": {"application/octet-stream": {}}}},
 )
-def get_file_content(file_id: str, service: Parts, owner: Owner) -> StreamingResponse:
+def get_file_content(file_id: str, service: ThisService, owner: Owner) -> StreamingResponse:
     chunks = _read(service, files.get(service.database, owner, file_id))
     headers = {"X-Content-Type-Options": "nosniff"}
     return StreamingResponse(chunks, media_type="application/octet-stream", headers=headers)
@@ -96,14 +96,14 @@ def delete_file(file_id: str, database: Db, owner: Owner) -> DeletedFile:
 
 
 @router.post("/uploads")
-def create_upload(request: UploadRequest, service: Parts, owner: Owner) -> UploadObject:
+def create_upload(request: UploadRequest, service: ThisService, owner: Owner) -> UploadObject:
     if request.bytes > service.settings.max_file_bytes:
         raise too_large("the file", "max_file_bytes", service.settings.max_file_bytes)
     return _describe_upload(uploads.create(service.database, owner, _new_file(request), request.bytes))
 
 
 @router.get("/uploads/{upload_id}")
-def get_upload(upload_id: str, service: Parts, owner: Owner) -> UploadObject:
+def get_upload(upload_id: str, service: ThisService, owner: Owner) -> UploadObject:
     """A completed one has its `file`, for a client that missed the reply to `complete`."""
     upload = uploads.get(service.database, owner, upload_id)
     file = files.get(service.database, owner, upload.file_id) if upload.status == "completed" else None
@@ -122,7 +122,9 @@ async def add_upload_part(upload_id: str, request: Request, database: Db, owner:
 
 
 @router.post("/uploads/{upload_id}/complete")
-def complete_upload(upload_id: str, request: UploadCompletion, service: Parts, owner: Owner) -> UploadObject:
+def complete_upload(
+    upload_id: str, request: UploadCompletion, service: ThisService, owner: Owner
+) -> UploadObject:
     """The file is the parts in the order of `part_ids`. A part may end in the middle of a line."""
     upload = uploads.get_pending(service.database, owner, upload_id)
     upload, file = uploads.complete(service.database, upload, request.part_ids, request.md5)

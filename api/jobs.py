@@ -11,7 +11,7 @@ from ..protocol.jobs import BatchRequest, JobFilter, JobRequest, RetryRequest
 from ..protocol.resources import Page, WholeList
 from ..store import jobs, reports
 from ..store.job_records import Job
-from .dependencies import After, Db, Limit, Outranks, Owner, Parts
+from .dependencies import After, Db, Limit, Outranks, Owner, ThisService
 from .job_view import describe, describe_all
 from .submission import submit
 
@@ -39,7 +39,7 @@ OwnJob = Annotated[Job, Depends(_own_job)]
 @router.post("/jobs", status_code=202)
 def create_job(
     request: JobRequest,
-    service: Parts,
+    service: ThisService,
     owner: Owner,
     outranks: Outranks,
     idempotency_key: IdempotencyKey = None,
@@ -50,7 +50,7 @@ def create_job(
 @router.post("/batches")
 def create_batch(
     request: BatchRequest,
-    service: Parts,
+    service: ThisService,
     owner: Owner,
     outranks: Outranks,
     idempotency_key: IdempotencyKey = None,
@@ -83,7 +83,7 @@ def cancel_job(job_id: str, database: Db, owner: Owner) -> JobObject:
 @router.post("/jobs/{job_id}/retry", status_code=202)
 def retry_job(
     job_id: str,
-    service: Parts,
+    service: ThisService,
     owner: Owner,
     outranks: Outranks,
     changes: RetryRequest | None = None,

@@ -29,7 +29,7 @@ from ...stages.flows import Flow
 from ...stages.inputs import InputCheck
 from ...store import rows, sources
 from ...store.sources import NewSource, Source
-from ..dependencies import Caller, Parts, Service
+from ..dependencies import Caller, Service, ThisService
 from ..intake import check_retry
 from ..jobs import OwnJob
 from ..submission import inline_rows, new_job, sources_of
@@ -79,7 +79,7 @@ Rows = Generator[Found, None, None]
 
 
 @router.post("/jobs/preview")
-def preview_job(request: PreviewRequest, service: Parts, owner: Caller) -> Preview:
+def preview_job(request: PreviewRequest, service: ThisService, owner: Caller) -> Preview:
     """The first rows of what `POST /v1/jobs` would make of this request. It refuses what that would."""
     warnings, new = Warnings(), None if request.only_reads else new_job(service, owner, request)[0]
     if request.inputs:
@@ -96,7 +96,9 @@ def preview_job(request: PreviewRequest, service: Parts, owner: Caller) -> Previ
 
 
 @router.post("/jobs/{job_id}/retry/preview")
-def preview_retry(job: OwnJob, service: Parts, _: Caller, changes: RetryRequest | None = None) -> Preview:
+def preview_retry(
+    job: OwnJob, service: ThisService, _: Caller, changes: RetryRequest | None = None
+) -> Preview:
     """The first rows that the retry would run."""
     spec, stages = service.intake.revised(job, changes or RetryRequest())
     check_retry(job)

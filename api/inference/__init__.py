@@ -2,9 +2,9 @@
 
 from fastapi import APIRouter
 
-from . import adapters, routes, tokens
+from . import other_clients, routes, tokens
 
 router = APIRouter()
 router.include_router(routes.router)
-router.include_router(adapters.router)
+router.include_router(other_clients.router)
 router.include_router(tokens.router)

@@ -8,7 +8,7 @@ from fastapi import Depends, Request
 
 from ...protocol.bodies import Endpoint, parse_body
 from ...protocol.errors import RequestError
-from ..dependencies import Caller, Parts
+from ..dependencies import Caller, ThisService
 
 _CLIENT_CLOSED_REQUEST = 499
 
@@ -17,7 +17,7 @@ _CLIENT_CLOSED_REQUEST = 499
 class _Call:
     request: Request
     owner: Caller
-    service: Parts
+    service: ThisService
 
     async def __call__(self, endpoint: Endpoint, body: dict[str, Any]) -> dict[str, Any]:
         """The route's reply. A refusal is raised, whether it comes from here or from the worker."""

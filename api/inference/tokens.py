@@ -18,7 +18,7 @@ from ...translation import batching, conversations, encoding, prompts
 from ...translation.excerpts import Reach, affordable_characters
 from ...translation.records import ServedModel
 from ...translation.tokenizer import TextError, Tokenizer
-from ..dependencies import Caller, Config, Db, Parts, Service
+from ..dependencies import Caller, Config, Db, Service, ThisService
 from ..replies import JsonReply
 from .choosing import choose_model
 
@@ -28,7 +28,7 @@ _LEAST_LENGTH = 2**15  # clients tokenize whole documents to cut them up, so a m
 
 
 @router.post("/tokenize")
-def tokenize(body: TokenizeBody, service: Parts, _: Caller) -> Tokens:
+def tokenize(body: TokenizeBody, service: ThisService, _: Caller) -> Tokens:
     """The ids that a prompt or a conversation becomes."""
     model = _served(service, body.model, chats=body.messages is not None)
     tokenizer, length = model.tokenizer, max(model.info.max_length, _LEAST_LENGTH)
@@ -58,7 +58,7 @@ def tokenize(body: TokenizeBody, service: Parts, _: Caller) -> Tokens:
 
 
 @router.post("/detokenize")
-def detokenize(body: DetokenizeBody, service: Parts, _: Caller) -> Text:
+def detokenize(body: DetokenizeBody, service: ThisService, _: Caller) -> Text:
     """The text of token ids, special tokens included."""
     model = _served(service, body.model)
     prompts.check_token_ids(model, body.tokens, '"tokens"')
@@ -66,7 +66,7 @@ def detokenize(body: DetokenizeBody, service: Parts, _: Caller) -> Text:
 
 
 @router.get("/tokenizer_info")
-def tokenizer_info(service: Parts, _: Caller, model: str | None = None) -> TokenizerInfo:
+def tokenizer_info(service: ThisService, _: Caller, model: str | None = None) -> TokenizerInfo:
     """The special tokens and the chat template."""
     return TokenizerInfo.model_validate(_served(service, model).tokenizer, from_attributes=True)
 
