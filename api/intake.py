@@ -26,7 +26,7 @@ from ..store.job_records import Job
 from ..store.jobs import NewJob
 from ..store.plans import Plan
 from ..store.rows import Waiting
-from .retries import changed
+from .retries import changed, check_retry
 from .staging import restaged
 from .unserved import unserved
 from .urls import check_unreserved
@@ -168,20 +168,3 @@ class Intake:
 def tier_of(priority: int, outranks: bool) -> int:
     """Only the priorities of a key that outranks others count beyond its owner's own jobs."""
     return -priority if outranks else 0
-
-
-def check_retry(job: Job) -> None:
-    if obstacle := _obstacle_to_retry(job):
-        raise RequestError(f"{job.id} {obstacle}", code="nothing_to_retry")
-
-
-def _obstacle_to_retry(job: Job) -> str | None:
-    if not job.status.ended:
-        return f"is {job.status}; wait for its end, or cancel it"
-    if job.terms.dry_run:
-        return "was a dry run; submit it again without dry_run"
-    interrupted = job.total and all(error.code == "coordinator_crashed" for error in job.errors or ())
-    if job.refused and not interrupted:  # with results, it is worth going on from them
-        return "failed, since its input was refused; mend that and submit it again"
-    done = (job.status is Status.COMPLETED or job.times.finalizing_at is not None) and not job.failed
-    return "has no failed or unfinished row" if done else None

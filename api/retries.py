@@ -1,4 +1,4 @@
-"""What a retry runs, given what its request changes."""
+"""Which jobs can be retried, and what a retry runs, given what its request changes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 from ..protocol.bodies import check_params, with_params
 from ..protocol.errors import RequestError
 from ..protocol.jobs import RetryRequest
+from ..protocol.states import Status
 from ..rows.spec import JobSpec, Stage
 from ..rows.templates import check_template
 from ..stages.recipes import stages_for
@@ -37,3 +38,20 @@ def changed(job: Job, changes: RetryRequest, max_n: int) -> tuple[JobSpec, Seque
             check_schema(spec.schema, params)
         spec = replace(spec, params=params)
     return spec, stages
+
+
+def check_retry(job: Job) -> None:
+    if obstacle := _obstacle_to_retry(job):
+        raise RequestError(f"{job.id} {obstacle}", code="nothing_to_retry")
+
+
+def _obstacle_to_retry(job: Job) -> str | None:
+    if not job.status.ended:
+        return f"is {job.status}; wait for its end, or cancel it"
+    if job.terms.dry_run:
+        return "was a dry run; submit it again without dry_run"
+    interrupted = job.total and all(error.code == "coordinator_crashed" for error in job.errors or ())
+    if job.refused and not interrupted:  # with results, it is worth going on from them
+        return "failed, since its input was refused; mend that and submit it again"
+    done = (job.status is Status.COMPLETED or job.times.finalizing_at is not None) and not job.failed
+    return "has no failed or unfinished row" if done else None

@@ -12,48 +12,33 @@ from ..formats.errors import FileError, line_too_long
 from ..formats.reading import read_rows
 from ..locations.addresses import check_url
 from ..protocol import strict_json
-from ..protocol.bodies import ENDPOINT_KINDS, Endpoint, check_params
-from ..protocol.bodies.decisions import DECISIONS
+from ..protocol.bodies import ENDPOINT_KINDS
 from ..protocol.errors import RequestError
-from ..protocol.exports import OutputOptions
-from ..protocol.jobs import FILE_OPTIONS, BatchRequest, JobKind, JobRequest, Submission, window_seconds
+from ..protocol.jobs import BatchRequest, JobRequest, Submission, window_seconds
 from ..protocol.limits import past_limit
 from ..protocol.warnings import JobWarning
 from ..rows.ids import IdCheck
 from ..rows.lines import Row
 from ..rows.memos import Heading
-from ..rows.spec import ENDPOINTS, JobSpec, Stage, format_of
-from ..rows.templates import check_braces, check_template
+from ..rows.spec import JobSpec, format_of
 from ..rows.values import read_object
-from ..stages.flows import stages_of
-from ..stages.questions import check_decision_output, spelled_out
-from ..stages.recipes import check_output, stages_for
-from ..stages.typed_answers import check_schema
+from ..stages.questions import spelled_out
+from ..stages.recipes import stages_for
 from ..store import files, jobs, models
 from ..store.job_records import Job, Terms
 from ..store.jobs import NewJob
 from ..store.sources import NewSource
-from ..translation.decision_prompts import check_model
-from ..translation.images import no_images
 from .dependencies import Service
 from .intake import tier_of
-from .staging import check_inline, served_models, staged_spec
+from .job_specs import job_spec
+from .staging import check_inline
 from .urls import check_folder, sources_at
 
 ROWS_SEARCHED_FOR_MODEL = 1000
-_WITHOUT_TURNS = (DECISIONS, "/v1/embeddings", "/v1/rerank", "/v1/score")
-_FIRST_FIELDS = frozenset(
-    {
-        "webhook_url",
-        "completion_window",
-        "metadata",
-        "output_expires_after",
-        "kind",
-        "inputs",
-        "input_file_id",
-    }
-    | {"endpoint", "input_column", "template", "system"}
-)
+_FIRST_FIELDS = (
+    "webhook_url", "completion_window", "metadata", "output_expires_after", "kind", "inputs", "input_file_id",
+    "endpoint", "input_column", "template", "system",
+)  # fmt: skip
 
 
 def submit(
@@ -86,7 +71,7 @@ def new_job(
         stages, sources = stages_for(spec.kind, spec.model, {}), [NewSource(file.filename, file.id)]
     else:
         sources, warnings = sources_of(service, owner, request)
-        (spec, stages), rows = _job_spec(service, spelled_out(request)), inline_rows(service, request)
+        (spec, stages), rows = job_spec(service, spelled_out(request)), inline_rows(service, request)
         check_inline(service.settings, spec, stages, rows)
         urls = request.model_dump(include={"input_url", "output_url"})
         if request.output_url is not None:
@@ -166,87 +151,6 @@ def _batch_spec(service: Service, request: BatchRequest, file: files.File) -> Jo
     return JobSpec(
         kind, model, request.endpoint, endpoint_fixed=True, batch=True, refused_rows_as_empty=as_empty
     )
-
-
-def _job_spec(service: Service, request: JobRequest) -> tuple[JobSpec, list[Stage]]:
-    if written := stages_of(request, served_models(service.database) if request.image_column else None):
-        return staged_spec(service.settings, service.database, request, written), written
-    model = models.require(service.database, request.model or "")
-    kind = request.kind or model.kind
-    if request.endpoint == DECISIONS and model.kind != "generation":
-        own = "; a classifier gives its own labels unasked" * (model.kind == "reward")
-        message = f'"{model.name}" is served for {model.kind}, and decisions need a chat model{own}'
-        raise RequestError(message, param="model")
-    endpoint = _endpoint(kind, request.endpoint, has_chat_template=model.info.template_hash is not None)
-    params = {name: value for name, value in request.params.items() if value is not None}
-    stages = stages_for(kind, model.name, params)
-    params = {name: value for name, value in params.items() if all(name != stage.param for stage in stages)}
-    check_params(endpoint, params, service.settings.max_n)
-    check_output(kind, request)
-    if endpoint == DECISIONS:
-        check_model(model.name, model.info)
-        check_decision_output(params, request)
-    if request.template is not None:
-        check_template(request.template, request.image_column)
-    if request.image_column is not None and not model.info.image_placeholder:
-        raise no_images(model.name)
-    if request.image_column is not None and endpoint == "/v1/completions":
-        raise RequestError(
-            f"images need a conversation, but {endpoint} takes plain text", param="image_column"
-        )
-    if request.system_template is not None:
-        check_braces(request.system_template, "system_template")
-    for name in ("system", "system_template"):
-        if getattr(request, name) is not None and endpoint in ("/v1/completions", *_WITHOUT_TURNS):
-            raise RequestError(f"`{name}` needs a conversation, but {endpoint} takes plain text", param=name)
-    if request.schema is not None:
-        if endpoint in (*_WITHOUT_TURNS, "/v1/rewards"):
-            purpose = "decisions" if endpoint == DECISIONS else kind
-            raise RequestError(
-                f"`schema` needs generated answers, and this job is for {purpose}", param="schema"
-            )
-        check_schema(request.schema, params)
-    if request.response_columns is not None and endpoint != "/v1/rewards":
-        message = (
-            f"`response_columns` names the answers for /v1/rewards, but this job's rows go to {endpoint}"
-        )
-        raise RequestError(message, param="response_columns")
-    if request.drop_last_answer is not None and endpoint in _WITHOUT_TURNS:
-        message = f"`drop_last_answer` needs a conversation, but {endpoint} takes plain text"
-        raise RequestError(message, param="drop_last_answer")
-    spec = JobSpec(
-        kind,
-        model.name,
-        endpoint,
-        endpoint_fixed=request.endpoint is not None,
-        params=params,
-        input_column=request.input_column,
-        template=request.template,
-        system=request.system,
-        system_template=request.system_template,
-        image_column=request.image_column,
-        takes_images=model.info.image_placeholder is not None,
-        schema=request.schema,
-        labels=request.labels,
-        response_columns=request.response_columns,
-        drop_last_answer=request.drop_last_answer,
-        id_column=request.id_column,
-        memo_file_id=request.memo_file_id,
-        limit=request.limit,
-        sample=request.sample,
-        other_models=[other.name for other in models.list_all(service.database) if other.name != model.name],
-        **request.model_dump(include={*FILE_OPTIONS, *OutputOptions.model_fields}, exclude_none=True),
-    )
-    return spec, stages
-
-
-def _endpoint(kind: JobKind, chosen: Endpoint | None, has_chat_template: bool) -> Endpoint:
-    allowed = ENDPOINTS[kind]
-    if chosen is None:
-        return "/v1/completions" if "/v1/completions" in allowed and not has_chat_template else allowed[0]
-    if chosen not in allowed:
-        raise RequestError(f"a job of the kind {kind} takes {' or '.join(allowed)}", param="endpoint")
-    return chosen
 
 
 def _input_file(service: Service, owner: str, file_id: str) -> files.File:

@@ -28,6 +28,7 @@ from ..protocol.webhooks import (
 from ..store import deliveries, endpoints
 from ..store.endpoints import EndpointChange, LoggedDelivery, NewEndpoint
 from .dependencies import After, Config, Db, Limit, Owner
+from .job_view import whole_seconds
 
 router = APIRouter(prefix="/v1", tags=["webhooks"])
 
@@ -162,7 +163,7 @@ def _describe_delivery(delivery: LoggedDelivery) -> DeliveryObject:
             for each in delivery.attempts
         ],
         created_at=int(delivery.created_at),
-        next_attempt_at=None if delivery.next_attempt_at is None else int(delivery.next_attempt_at),
+        next_attempt_at=whole_seconds(delivery.next_attempt_at),
     )
 
 

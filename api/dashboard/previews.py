@@ -30,8 +30,8 @@ from ...stages.inputs import InputCheck
 from ...store import rows, sources
 from ...store.sources import NewSource, Source
 from ..dependencies import Caller, Service, ThisService
-from ..intake import check_retry
 from ..jobs import OwnJob
+from ..retries import check_retry
 from ..submission import inline_rows, new_job, sources_of
 
 router = APIRouter(prefix="/v1/dashboard")
