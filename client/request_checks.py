@@ -18,7 +18,7 @@ from ..stages.typed_answers import check_schema
 from .errors import OptionError
 from .options import job_request
 
-_DECIDING_STAGES = ("model", "stages", "chunk", "overlap", "pool", "params", "image_column")
+_STAGE_FIELDS = ("model", "stages", "chunk", "overlap", "pool", "params", "image_column")
 
 
 def check_request(request: Mapping[str, Any], settings: Settings) -> None:
@@ -41,7 +41,7 @@ def check_request(request: Mapping[str, Any], settings: Settings) -> None:
 
 def written_stages(request: Mapping[str, Any]) -> list[Stage] | None:
     """Those that the user wrote, or that `chunk` is short for."""
-    return stages_of(job_request({name: request[name] for name in _DECIDING_STAGES if name in request}))
+    return stages_of(job_request({name: request[name] for name in _STAGE_FIELDS if name in request}))
 
 
 def with_questions(request: Mapping[str, Any]) -> Mapping[str, Any]:
