@@ -9,7 +9,7 @@ from ..protocol.exports import OutputOptions
 from ..protocol.jobs import FILE_OPTIONS, JobKind, JobRequest
 from ..rows.spec import ENDPOINTS, JobSpec, Stage
 from ..rows.templates import check_braces, check_template
-from ..stages.flows import stages_of
+from ..stages.making import stages_of
 from ..stages.questions import check_decision_output
 from ..stages.recipes import check_output, stages_for
 from ..stages.typed_answers import check_schema

@@ -13,8 +13,9 @@ from ..rows.parsing import parse_row
 from ..rows.spec import JobSpec, Stage
 from ..rows.templates import check_template
 from ..settings import Settings
-from ..stages.flows import Flow, as_stored, blaming, checked_flow, with_defaults, with_image_column
+from ..stages.flows import Flow, blaming, checked_flow
 from ..stages.inputs import InputCheck
+from ..stages.making import as_stored, with_defaults, with_image_column
 from ..stages.recipes import check_output
 from ..store import models
 from ..store.database import Database

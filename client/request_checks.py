@@ -11,7 +11,8 @@ from ..protocol.exports import OutputOptions
 from ..rows.spec import ENDPOINTS, Stage
 from ..rows.templates import check_braces, check_template
 from ..settings import Settings
-from ..stages.flows import checked_flow, stages_of
+from ..stages.flows import checked_flow
+from ..stages.making import stages_of
 from ..stages.questions import check_decision_output, spelled_out
 from ..stages.recipes import check_output
 from ..stages.typed_answers import check_schema

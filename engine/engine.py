@@ -12,7 +12,7 @@ from .backends import build_stepper
 from .kernels import choose_kernels, choose_steady, reproducing_is_cheap
 from .kernels.interface import Kernels
 from .loading.devices import claim_device, settle_memory
-from .loading.loader import Loaded, load, packed_only
+from .loading.loader import Loaded, load, needs_packing
 from .loading.tokenizer_files import saved_files
 from .model_info import EngineOptions, ModelError, ModelInfo
 from .networks.steps import Obstacle
@@ -70,7 +70,7 @@ class Engine:
         try:
             return cls(load(options, ranks), options, kernels)
         except Obstacle as obstacle:
-            if options.backend == "packed" or packed_only(options):
+            if needs_packing(options):
                 raise ModelError(f"{options.model} cannot use the packed back end: {obstacle}") from obstacle
             log.warning("%s runs on the padded back end: %s", options.model, str(obstacle))
         gc.collect()  # the first attempt's weights

@@ -1,7 +1,7 @@
 """The leases under which a finalizing job's results are written to its `output_url`.
 
-A job has one *step* at first, which cuts it into parts. Then it has one for each part, and after the last of
-those, one that closes the folder. A step's record goes when it is done.
+A job has one *task* at first, which cuts it into parts. Then it has one for each part, and after the last of
+those, one that closes the folder. A task's record goes when it is done.
 """
 
 import secrets
@@ -23,7 +23,7 @@ _UNCLAIMED = parts.c.lease_expires_at < NOW
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class Task:
     """One record of `tables.parts`, which explains the fields."""
 
     job: int
@@ -36,7 +36,7 @@ class Step:
     lease_token: str
 
 
-_COLUMNS = [parts.c[each.name] for each in fields(Step)]
+_COLUMNS = [parts.c[each.name] for each in fields(Task)]
 
 
 def waiting(database: Database) -> int:
@@ -44,7 +44,7 @@ def waiting(database: Database) -> int:
         return connection.execute(select(func.count()).where(_UNCLAIMED)).scalar_one()
 
 
-def claim(database: Database, lease_seconds: float) -> tuple[Job, Step] | None:
+def claim(database: Database, lease_seconds: float) -> tuple[Job, Task] | None:
     """Every job's first part goes before any job's second, so that a large job holds up no other."""
     turn = func.coalesce(func.nullif(parts.c.number, parts.c.total), 0)  # closing is quick, and goes first
     best = select(parts.c.job, parts.c.number).where(_UNCLAIMED).order_by(turn, parts.c.job).limit(1)
@@ -54,47 +54,47 @@ def claim(database: Database, lease_seconds: float) -> tuple[Job, Step] | None:
             return None
         taken = update(parts).where(parts.c.job == found.job, parts.c.number == found.number)
         taken = taken.values(attempts=parts.c.attempts + 1, **lease)
-        step = Step(*connection.execute(taken.returning(*_COLUMNS)).one())
-        return jobs.by_number(connection, [step.job])[step.job], step
+        task = Task(*connection.execute(taken.returning(*_COLUMNS)).one())
+        return jobs.by_number(connection, [task.job])[task.job], task
 
 
-def renew(database: Database, step: Step, lease_seconds: float) -> None:
+def renew(database: Database, task: Task, lease_seconds: float) -> None:
     with database.write() as connection:
-        connection.execute(update(parts).where(*_own(step)).values(lease_expires_at=NOW + lease_seconds))
+        connection.execute(update(parts).where(*_own(task)).values(lease_expires_at=NOW + lease_seconds))
 
 
-def excuse(database: Database, step: Step) -> None:
-    """The database failed this attempt. Another coordinator may have taken the step since."""
-    same = (parts.c.job == step.job, parts.c.number == step.number, parts.c.attempts > 0)
+def excuse(database: Database, task: Task) -> None:
+    """The database failed this attempt. Another coordinator may have taken the task since."""
+    same = (parts.c.job == task.job, parts.c.number == task.number, parts.c.attempts > 0)
     with database.write() as connection:
         connection.execute(update(parts).where(*same).values(attempts=parts.c.attempts - 1))
 
 
-def put_off(database: Database, step: Step, seconds: float, error: str) -> None:
+def put_off(database: Database, task: Task, seconds: float, error: str) -> None:
     later = {"lease_token": None, "lease_expires_at": NOW + seconds, "error": error}
     with database.write() as connection:
-        connection.execute(update(parts).where(*_own(step)).values(later))
+        connection.execute(update(parts).where(*_own(task)).values(later))
 
 
-def cut(database: Database, step: Step, ranges: Sequence[range], claim: str) -> None:
-    shared = {"job": step.job, "total": len(ranges), "claim": claim}
+def cut(database: Database, task: Task, ranges: Sequence[range], claim: str) -> None:
+    shared = {"job": task.job, "total": len(ranges), "claim": claim}
     new = [shared | {"number": at, "start": rows.start, "stop": rows.stop} for at, rows in enumerate(ranges)]
     with database.write() as connection:
-        if _take(connection, step):
+        if _take(connection, task):
             connection.execute(insert(parts), new)
 
 
-def written(database: Database, step: Step) -> None:
+def written(database: Database, task: Task) -> None:
     with database.write() as connection:
-        if _take(connection, step) and not connection.scalar(select(exists().where(parts.c.job == step.job))):
-            closing = {"job": step.job, "number": step.total, "total": step.total, "claim": step.claim}
+        if _take(connection, task) and not connection.scalar(select(exists().where(parts.c.job == task.job))):
+            closing = {"job": task.job, "number": task.total, "total": task.total, "claim": task.claim}
             connection.execute(insert(parts).values(closing))
 
 
-def end(database: Database, step: Step, error: LineError | None = None) -> Job | None:
-    """Ends the step's job, unless another process has taken the step over. Its results stay in any case."""
+def end(database: Database, task: Task, error: LineError | None = None) -> Job | None:
+    """Ends the task's job, unless another process has taken the task over. Its results stay in any case."""
     with database.write() as connection:
-        if not (job := _take(connection, step)):
+        if not (job := _take(connection, task)):
             return None
         if error is None:
             return jobs.end(connection, job, Status.COMPLETED)
@@ -117,11 +117,11 @@ def reserved_urls(connection: Connection) -> Sequence[str]:
     return connection.scalars(select(url).where(tables.jobs.c.status.in_(UNFINISHED), url.is_not(None))).all()
 
 
-def _own(step: Step) -> tuple[Any, ...]:
-    return parts.c.job == step.job, parts.c.number == step.number, parts.c.lease_token == step.lease_token
+def _own(task: Task) -> tuple[Any, ...]:
+    return parts.c.job == task.job, parts.c.number == task.number, parts.c.lease_token == task.lease_token
 
 
-def _take(connection: Connection, step: Step) -> Job | None:
-    """The fence. Locks the job and removes the step, if its lease is still the caller's."""
-    job = jobs.by_number(connection, [step.job], lock=True).get(step.job)
-    return job if connection.execute(delete(parts).where(*_own(step))).rowcount else None
+def _take(connection: Connection, task: Task) -> Job | None:
+    """The fence. Locks the job and removes the task, if its lease is still the caller's."""
+    job = jobs.by_number(connection, [task.job], lock=True).get(task.job)
+    return job if connection.execute(delete(parts).where(*_own(task))).rowcount else None

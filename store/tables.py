@@ -282,13 +282,13 @@ shards = Table(
     sqlite_autoincrement=True,
 )
 
-# The steps that a finalizing job has yet to take.
+# The tasks that a finalizing job has yet to do.
 parts = Table(
     "parts",
     metadata,
     Column("job", BigInteger, _belongs_to("jobs.number"), primary_key=True),
-    Column("number", Integer, primary_key=True),  # of the part; `total` for the step that closes the folder
-    Column("total", Integer),  # how many parts the job has; null for the step that cuts them
+    Column("number", Integer, primary_key=True),  # of the part; `total` for the task that closes the folder
+    Column("total", Integer),  # how many parts the job has; null for the task that cuts them
     _counter("start"),  # this and the next bound the part's indices
     _counter("stop"),
     _required("claim", Escaped, default=""),  # by which the folder is known as the job's

@@ -5,7 +5,7 @@ from typing import Any
 from fastapi import APIRouter
 from fastapi.concurrency import run_in_threadpool
 
-from ...protocol.bodies.adapters import Classification, ClassifyBody, GetRewardBody, Rewards, ScoringBody
+from ...protocol.bodies.other_clients import Classification, ClassifyBody, GetRewardBody, Rewards, ScoringBody
 from ...protocol.bodies.replies import Reward
 from ...protocol.errors import RequestError
 from ...store.models import Model

@@ -9,8 +9,8 @@ from typing import Any
 from fastapi import APIRouter, Response
 
 from ...engine.model_info import ModelError
-from ...protocol.bodies.adapters import DetokenizeBody, Text, TokenizeBody, TokenizerInfo, Tokens
 from ...protocol.bodies.generation import ChatBody
+from ...protocol.bodies.other_clients import DetokenizeBody, Text, TokenizeBody, TokenizerInfo, Tokens
 from ...protocol.errors import RequestError
 from ...store import models
 from ...store.database import Database

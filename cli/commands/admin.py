@@ -39,10 +39,10 @@ def add_models(models: tuple[str, ...], **given: Any) -> None:
     \b
     batchyard models add chat=Qwen/Qwen3-8B --max-model-len 8192 --lora sql=./sql-adapter
     """
-    from ...client.embedded import parts
+    from ...client.embedded import roles
 
     named = named_models(models, engine_options(take(given, ModelFlags.model_fields)))
-    parts.list_models(read_settings(**given), named, for_this_host=False)
+    roles.list_models(read_settings(**given), named, for_this_host=False)
     for name, options in named.items():
         say(f"Listed {', '.join([name, *dict(options.lora)])}.")
 
@@ -73,8 +73,9 @@ def list_models(as_json: bool, **given: Any) -> None:
             for m in found
         ],
     )
+    errors = {model.name: model.load_error for model in found}
     for model in found:
-        if model.load_error and not model.base:
+        if model.load_error and model.load_error != errors.get(model.base or ""):  # its base's is said once
             warn(f"{model.name} could not be loaded: {model.load_error}")
     return None
 
@@ -153,7 +154,7 @@ def revoke_key(key: str, **given: Any) -> None:
 
 
 def _database(given: dict[str, Any]) -> AbstractContextManager["Database"]:
-    from ...client.embedded.parts import open_database
+    from ...client.embedded.roles import open_database
 
     return open_database(read_settings(**given))
 

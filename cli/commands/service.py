@@ -34,7 +34,7 @@ def serve(models: tuple[str, ...], on_demand: bool, **given: Any) -> None:
     batchyard serve chat=Qwen/Qwen3-0.6B embed=intfloat/e5-small-v2 --port 9000
     batchyard serve base=Qwen/Qwen3-0.6B --lora sql=./sql-adapter
     """
-    from ...client.embedded import parts
+    from ...client.embedded import roles
     from ...client.embedded.stack import embedded_stack
 
     options = engine_options(model_flags := take(given, ModelFlags.model_fields))
@@ -48,10 +48,10 @@ def serve(models: tuple[str, ...], on_demand: bool, **given: Any) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         suppress(KeyboardInterrupt),
-        parts.listen(settings) as listener,
+        roles.listen(settings) as listener,
         embedded_stack(settings, listener, CommandProgress()) as stack,
     ):
-        url = parts.url_of(listener)
+        url = roles.url_of(listener)
         stack.load_on_demand(named, own_flags(options, model_flags)) if on_demand else stack.load(named)
         say(f"Ready. Dashboard: {url}  OpenAI base URL: {url}/v1  Ctrl-C stops it.", "bold green")
         while True:
@@ -66,12 +66,12 @@ def api(**given: Any) -> None:
     \b
     batchyard api --host 0.0.0.0 --database-url postgresql://db/yard --broker-url redis://mq
     """
-    from ...client.embedded import parts
+    from ...client.embedded import roles
 
     settings = read_settings(**given)
-    with parts.listen(settings) as listener:
-        say(f"Listening on {parts.url_of(listener)}")
-        parts.api(settings, listener.detach())
+    with roles.listen(settings) as listener:
+        say(f"Listening on {roles.url_of(listener)}")
+        roles.api(settings, listener.detach())
 
 
 @click.command(cls=Command, section="Deployed parts")
@@ -82,11 +82,11 @@ def coordinator(**given: Any) -> None:
     \b
     batchyard coordinator --database-url postgresql://db/yard --broker-url redis://mq
     """
-    from ...client.embedded import parts
+    from ...client.embedded import roles
 
     settings = read_settings(**given)
-    parts.check_database(settings)
-    parts.coordinator(settings)
+    roles.check_database(settings)
+    roles.coordinator(settings)
 
 
 @click.command(cls=Command, section="Deployed parts")
@@ -110,7 +110,7 @@ def worker(model: str | None, any_listed: bool, exit_after_idle: float | None, *
     batchyard worker chat=Qwen/Qwen3-8B --device cuda:1
     batchyard worker --any --exit-after-idle 600
     """
-    from ...client.embedded import parts
+    from ...client.embedded import roles
 
     if any_listed == (model is not None):
         raise OptionError("Give either a MODEL, or --any for the models that `models add` has listed.")
@@ -118,11 +118,11 @@ def worker(model: str | None, any_listed: bool, exit_after_idle: float | None, *
     settings = read_settings(**given)
     if model is None:
         refuse_others(options, model_flags)
-        parts.check_database(settings)
-        return parts.any_worker(settings, own_flags(options, model_flags), exit_after_idle)
+        roles.check_database(settings)
+        return roles.any_worker(settings, own_flags(options, model_flags), exit_after_idle)
     [(name, options)] = named_models([model], options).items()
-    parts.check_database(settings)
-    return parts.worker(settings, name, options, exit_after_idle)
+    roles.check_database(settings)
+    return roles.worker(settings, name, options, exit_after_idle)
 
 
 @click.command(cls=Command, section="Deployed parts")
@@ -133,7 +133,7 @@ def migrate(**given: Any) -> None:
     \b
     batchyard migrate --database-url postgresql://db/yard
     """
-    from ...client.embedded.parts import open_database
+    from ...client.embedded.roles import open_database
     from ...store import space
 
     with open_database(read_settings(**given), migrate=True) as database:

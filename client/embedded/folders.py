@@ -19,7 +19,7 @@ from ..errors import StackError, writing
 from ..orders import Order
 
 DATABASE = "batchyard.db"
-SPARE_BYTES = 16 << 20  # a run stops with this much left, before its parts begin to fail
+SPARE_BYTES = 16 << 20  # a run stops with this much left, before its processes begin to fail
 PROBE_BYTES = 256 << 10
 LOOK_SECONDS = 0.4
 STARTED = "started"  # a folder with this file holds a job whose results are not saved
@@ -72,7 +72,7 @@ def passing_folder(data_dir: Path) -> Iterator[Path]:
 
 
 class Room:
-    """The stack's parts wait for a full disk to be cleared, but whoever started them should be told."""
+    """The stack's processes wait for a full disk to be cleared, but whoever started them should be told."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

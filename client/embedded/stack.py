@@ -12,12 +12,12 @@ from ...settings import Settings
 from ..client import Client
 from ..connection import Connection
 from ..progress import Progress
-from . import parts
+from . import roles
 from .adapters import Models
 from .children import in_child
 from .folders import Room
 from .sharing import Sharing
-from .supervisor import Part, Supervisor
+from .supervisor import Role, Supervisor
 
 if TYPE_CHECKING:
     from ...store.database import Database
@@ -38,7 +38,7 @@ class Stack:
         for wave in (sharing or Sharing(models)).waves():
             earlier = {other.id for other in list_workers(self.database)}  # a dead one's pid may return
             for name, options in wave.items():
-                worker = Part(partial(parts.worker, self.settings, name, options))
+                worker = Role(partial(roles.worker, self.settings, name, options))
                 self.supervisor.add({f"worker for {name}": worker})
             host = socket.gethostname()
             while {(name, host, self.supervisor.pid_of(f"worker for {name}")) for name in wave} - {
@@ -52,7 +52,7 @@ class Stack:
 
         earlier = {other.id for other in list_live(self.database)}
         self.describe(models)
-        self.supervisor.add({"worker": Part(partial(parts.any_worker, self.settings, flags, alone=alone))})
+        self.supervisor.add({"worker": Role(partial(roles.any_worker, self.settings, flags, alone=alone))})
         while (socket.gethostname(), self.supervisor.pid_of("worker")) not in {
             (new.host, new.pid) for new in list_live(self.database) if new.id not in earlier
         }:
@@ -68,17 +68,17 @@ class Stack:
     def describe(self, models: Models) -> None:
         """Lists the models without their weights, which is enough for a dry run."""
         if models:
-            in_child("look at the models", partial(parts.list_models, self.settings, dict(models)))
+            in_child("look at the models", partial(roles.list_models, self.settings, dict(models)))
 
 
 @contextmanager
 def embedded_stack(settings: Settings, listener: socket.socket, progress: Progress) -> Iterator[Stack]:
     """With no model yet."""
     first = {
-        "API": Part(partial(parts.api, settings, listener.fileno()), listener),
-        "coordinator": Part(partial(parts.coordinator, settings)),
+        "API": Role(partial(roles.api, settings, listener.fileno()), listener),
+        "coordinator": Role(partial(roles.coordinator, settings)),
     }
-    with parts.open_database(settings) as database, Supervisor(first, progress.note) as supervisor:
+    with roles.open_database(settings) as database, Supervisor(first, progress.note) as supervisor:
         yield Stack(settings, database, supervisor, progress)
 
 

@@ -20,7 +20,7 @@ MAX_EARLY_EXITS = 8  # a row that kills its worker is failed after five
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class Role:
     call: Callable[[], None]  # must survive pickling
     listener: socket.socket | None = None  # open in the child, under the same number
 
@@ -33,10 +33,10 @@ class _Started:
 
 
 class Supervisor:
-    """Runs each part in a process group of its own, and restarts it when it ends. Any thread may use it."""
+    """Runs each role in a process group of its own, and restarts it when it ends. Any thread may use it."""
 
-    def __init__(self, parts: Mapping[str, Part], note: Callable[[str], None]) -> None:
-        self._parts = parts
+    def __init__(self, roles: Mapping[str, Role], note: Callable[[str], None]) -> None:
+        self._roles = roles
         self._note = note
         self._started: dict[str, _Started] = {}
         self._failure: BatchyardError | None = None
@@ -63,22 +63,22 @@ class Supervisor:
             for started in self._started.values():
                 started.child.kill()
 
-    def add(self, parts: Mapping[str, Part]) -> None:
-        self._parts = {**self._parts, **parts}  # a new mapping, since the thread may be reading the old one
+    def add(self, roles: Mapping[str, Role]) -> None:
+        self._roles = {**self._roles, **roles}  # a new mapping, since the thread may be reading the old one
 
     def pid_of(self, name: str) -> int | None:
-        """None until the part has started."""
+        """None until the role has started."""
         return started.child.process.pid if (started := self._started.get(name)) else None
 
     def sleep(self, seconds: float = POLL_SECONDS) -> None:
-        """Waits, or raises the reason why a part cannot be kept running."""
+        """Waits, or raises the reason why a role cannot be kept running."""
         if self._stopping.wait(seconds):
             raise self._failure or StackError("The embedded stack has stopped.")
 
     def _supervise(self) -> None:
         try:
             while not self._stopping.is_set():
-                for name in self._parts:
+                for name in self._roles:
                     if (started := self._started.get(name)) is None:
                         self._start(name, early_exits=0)
                     elif started.child.process.poll() is not None:
@@ -92,8 +92,8 @@ class Supervisor:
             self._stopping.set()
 
     def _start(self, name: str, early_exits: int) -> None:
-        part = self._parts[name]
-        child = Child(name, part.call, [part.listener.fileno()] if part.listener else [])
+        role = self._roles[name]
+        child = Child(name, role.call, [role.listener.fileno()] if role.listener else [])
         self._started[name] = _Started(child, time.monotonic(), early_exits)
 
     def _restart(self, name: str, ended: _Started) -> None:
@@ -114,6 +114,6 @@ class Supervisor:
     def _give_up(self, failure: BatchyardError) -> None:
         self._failure = failure
         self._stopping.set()
-        for part in self._parts.values():
-            if part.listener:  # or a call would wait in its queue for a part that will never take it
-                part.listener.close()
+        for role in self._roles.values():
+            if role.listener:  # or a call would wait in its queue for a role that will never take it
+                role.listener.close()

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..kernels.cuts import own_part, own_term, whole_sizes
+from ..kernels.interface import is_experts
 from ..kernels.low_rank import Term
 from ..kernels.quantised import Quantised, dense
 from ..model_info import ModelError
@@ -144,7 +145,7 @@ class Applying:
         if name not in wrappers or not wrappers <= stored.parts.keys():
             raise self._fault(f"its weights for {outer} are not those of its target_parameters")
         own = targeted[-1 - depth]
-        if getattr(module, own).ndim == 2 or not hasattr(module, "is_concatenated"):
+        if getattr(module, own).ndim == 2 or not is_experts(module):
             self._adapt_weight(f"{outer}.{own}", module, parts, own)
             return
         self._require(name, parts, _FACTORS)
@@ -155,7 +156,7 @@ class Applying:
 
     def _adapt_one_expert(self, match: re.Match[str], parts: Parts) -> None:
         name, module, (own, half) = match[0], self._places.module(match[1]), _APART[match[3]]
-        if not hasattr(module, "is_concatenated"):
+        if not is_experts(module):
             self._misplaced(f"{name}.{min(parts)}")
         own, half = (own, half) if module.has_gate else (own.removeprefix("gate_"), 0)
         count, outputs, inputs = self._experts_shape(module, own)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as trees
 
+from ..kernels.interface import is_experts
 from .lora import LINEAR, tensors_of
 
 _BY_TOKEN = ("Norm", "Router", "Gate")  # in the names of modules that take each token on its own
@@ -58,7 +59,7 @@ class Mix:
                     theirs: list[Any] = [other._modules.pop(name) for other in others]
                     setattr(module, name, self._join(f"{path}.{name}".lstrip("."), child, theirs))
             return module
-        self.used, experts = True, hasattr(module, "is_concatenated")
+        self.used, experts = True, is_experts(module)
         if type(module) in LINEAR or (experts and not differing):
             vars(module).update(mix=self, others=list(others))
             self.asks_host |= experts

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..cache.cache import Cache
 from ..kernels.checked import describe
 from ..kernels.interface import Kernels
-from ..loading.loader import Loaded, packed_only
+from ..loading.loader import Loaded, needs_packing
 from ..model_info import EngineOptions, ModelInfo
 from ..networks.heads import Head
 from ..networks.steps import Obstacle
@@ -22,7 +22,7 @@ from ..scheduling.sequences import Pending, Sequence
 from ..vision.plain import image_inputs
 from ..vision.towers import TOWERS
 from ..vision.viewer import Viewer
-from . import trial
+from . import rehearsal
 from .packed_model import PackedModel
 from .runner import Runner
 
@@ -44,7 +44,7 @@ class PackedImages:
             return
         assert loaded.sight.sample
         picture, ids = loaded.sight.sample
-        text = trial.make_rows(self._info)[0]
+        text = rehearsal.make_rows(self._info)[0]
         request = Request((*text, *ids, *text), Sampling(0), images=(picture,))
         if len(request.token_ids) > self._info.max_length:
             log.warning("the model takes no images, since its rows are too short for one")
@@ -62,14 +62,16 @@ class PackedImages:
         if self._expected:
             request, expected = self._expected
             with self._noted():
-                if gap := trial.excess(head(self._run(model, request)[-_COMPARED:]), expected, self._info):
+                if gap := rehearsal.excess(
+                    head(self._run(model, request)[-_COMPARED:]), expected, self._info
+                ):
                     self._obstacle = f"with an image, it differs from its plain forward pass by {gap:.1%}"
 
     def settle(
         self, options: EngineOptions, infos: Mapping[str | None, ModelInfo]
     ) -> dict[str | None, ModelInfo]:
         """The models' facts. Raises Obstacle if images need the padded back end, and the options allow it."""
-        if self._obstacle and not (options.backend == "packed" or packed_only(options)):
+        if self._obstacle and not needs_packing(options):
             raise Obstacle(f"{self._obstacle}; for text alone, --backend packed is faster")
         if self._obstacle:
             log.warning("%s takes no images on the packed back end: %s", options.model, self._obstacle)

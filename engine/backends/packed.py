@@ -23,7 +23,7 @@ from ..networks.heads import Pooler
 from ..networks.steps import Obstacle
 from ..sampling.sampler import Sampler
 from ..scheduling.scheduler import Scheduler
-from . import trial
+from . import rehearsal
 from .graphs import Graphs
 from .images import PackedImages
 from .lanes import in_lanes
@@ -48,9 +48,9 @@ class Packed:
             raise Obstacle(f"its adapter {padded[0]} cannot")
         self._weight_bytes = held_bytes(each.model for each in loaded.models.values())
         self._images = PackedImages(loaded, kernels, reproducible=steady is not None)
-        rows = trial.make_rows(info)
+        rows = rehearsal.make_rows(info)
         with _as_obstacle(family):
-            reference = None if family.listed else trial.Reference(model, info, rows)
+            reference = None if family.listed else rehearsal.Reference(model, info, rows)
             self._heads = heads_of(loaded, family, kernels)
             self._model = PackedModel.build(loaded, family, kernels)
             for heads in dict.fromkeys(self._heads.values()):
@@ -58,7 +58,7 @@ class Packed:
             if steady:
                 self._model = self._model.steadied(steady)
             own = self._heads[None]
-            outputs = (trial.run_whole if own.whole else trial.run_apart)(self._model, rows)
+            outputs = (rehearsal.run_whole if own.whole else rehearsal.run_apart)(self._model, rows)
             if reference:
                 pools = isinstance(own.head, Pooler)
                 reference.require(
@@ -143,8 +143,8 @@ def add_graphs(
     runner: Runner, room: Room, limits: Limits, info: ModelInfo, capture: Callable[[Graphs], None]
 ) -> None:
     """They stay only if they give what the same steps give without them."""
-    model, rows = runner.model, trial.make_rows(info, shared_tokens=288)
-    expected = trial.run_paged(runner, _scheduler(model, room, limits), rows)
+    model, rows = runner.model, rehearsal.make_rows(info, shared_tokens=288)
+    expected = rehearsal.run_paged(runner, _scheduler(model, room, limits), rows)
     graphs = Graphs(runner.forward, model, limits, model.layout.pages_for(info.max_length))
     try:
         capture(graphs)
@@ -152,8 +152,8 @@ def add_graphs(
         log.warning("running without CUDA graphs, whose capture failed: %s", error)
         return
     runner.graphs = graphs
-    replayed = trial.run_paged(runner, _scheduler(model, room, limits), rows)
-    if gap := trial.excess(replayed.hidden, expected.hidden, info):
+    replayed = rehearsal.run_paged(runner, _scheduler(model, room, limits), rows)
+    if gap := rehearsal.excess(replayed.hidden, expected.hidden, info):
         log.warning("running without CUDA graphs, whose results differ by %.1f%%", 100 * gap)
         runner.graphs = None
 

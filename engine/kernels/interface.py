@@ -46,6 +46,11 @@ class Experts(NamedTuple):
     down_bias: Tensor | None = None
 
 
+def is_experts(module: object) -> bool:
+    """transformers gives this flag to each module that holds all of a layer's experts, and to no other."""
+    return hasattr(module, "is_concatenated")
+
+
 class LayerCache(NamedTuple):
     keys: Tensor  # [pages, kv_heads, page_size, head_size]; other layers' data lies between the pages
     values: Tensor

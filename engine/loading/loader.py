@@ -156,7 +156,11 @@ def _describe(
     return Described(files, config, info, tokenizer, recipe, sight, base, stored)
 
 
-def packed_only(options: EngineOptions) -> str | None:
+def needs_packing(options: EngineOptions) -> bool:
+    return options.backend == "packed" or bool(_packed_only(options))
+
+
+def _packed_only(options: EngineOptions) -> str | None:
     """A flag among the options that the padded back end cannot honour."""
     if options.tensor_parallel > 1:
         return "--tensor-parallel"
@@ -172,7 +176,7 @@ def _choose_backend(config: Any, kind: Kind, recipe: Recipe, options: EngineOpti
     if obstacle and options.backend == "packed":
         raise ModelError(f"{options.model} cannot use the packed back end: {obstacle}")
     backend = options.backend or ("padded" if obstacle else "packed")
-    if backend == "padded" and (flag := packed_only(options)):
+    if backend == "padded" and (flag := _packed_only(options)):
         raise ModelError(f"{flag} needs the packed back end" + f", but {obstacle}" * bool(obstacle))
     log.info("%s runs on the %s back end%s", options.model, backend, f": {obstacle}" if obstacle else "")
     return backend

@@ -10,7 +10,7 @@ from transformers.integrations.moe import _default_apply_gate
 from transformers.pytorch_utils import Conv1D
 
 from ..adapters.products import mixture_of
-from ..kernels.interface import Experts, Gate, Kernels, Mixture, Norm, Product
+from ..kernels.interface import Experts, Gate, Kernels, Mixture, Norm, Product, is_experts
 from ..kernels.quantised import joined
 from ..kernels.steady import unwatched
 from .likeness import is_like
@@ -42,7 +42,7 @@ def _replacement(module: Any, kernels: Kernels, now: Now) -> nn.Module | None:
         return _GatedMlp(kernels, (module.gate_proj, module.up_proj), gate, module.down_proj)
     if is_like(module, "phi3.Phi3MLP") and (gate := gate_of(module.activation_fn)):
         return _GatedMlp(kernels, (module.gate_up_proj,), gate, module.down_proj)
-    if hasattr(module, "is_concatenated"):
+    if is_experts(module):
         return _Mixture(mixture_of(kernels, _experts_of(module), module), getattr(module, "finish", None))
     if is_like(module, "qwen3_5.Qwen3_5GatedDeltaNet"):
         return GatedDelta(module, kernels, now)

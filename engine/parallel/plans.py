@@ -12,6 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ..kernels.cuts import Cut, Inputs, Once, Outputs
+from ..kernels.interface import is_experts
 from ..kernels.quantised import Weight
 from ..model_info import ModelError
 from ..networks.families import family_of, text_body
@@ -67,7 +68,7 @@ class Plan:
                     raise self._refusal(f"batchyard has no way to split its {kind}")
 
     def _splitter(self, module: Any) -> Callable[[Any], None] | None:
-        if hasattr(module, "is_concatenated"):
+        if is_experts(module):
             return self._experts
         if hasattr(module, "q_proj") and (self._listed or is_like(module, *_BY_HEAD)):
             return self._attention

@@ -10,6 +10,7 @@ from torch.nn import functional
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 from transformers.pytorch_utils import Conv1D
 
+from ..kernels.interface import is_experts
 from ..kernels.quantised import Quantised, Weight, dense
 from .rounding import is_rounded, rounded
 from .unread import Unread
@@ -25,7 +26,7 @@ def hold(model: Any, dtype: torch.dtype, rounds: bool, keep: Callable[[str, Weig
     smaller = to_round(model) if rounds else set()
     read: dict[Tensor, Weight] = {}  # some are tied
     for path, module in model.named_modules():
-        are_experts = hasattr(module, "is_concatenated")
+        are_experts = is_experts(module)
         for name, held in [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]:
             if not isinstance(held, Unread | nn.Parameter):
                 continue
@@ -58,7 +59,7 @@ def to_round(model: Any) -> set[Tensor]:
 
 def _matrices(module: nn.Module) -> list[str]:
     """The names of its weights that have a kernel."""
-    if hasattr(module, "is_concatenated"):
+    if is_experts(module):
         return [name for name in _STACKS if hasattr(module, name)]
     return ["weight"] * (type(module) is nn.Linear)
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import batchyard
 import psutil
 import pytest
-from batchyard.client.embedded import parts
+from batchyard.client.embedded import roles
 from batchyard.engine.model_info import EngineOptions
 from batchyard.store import models, reports
 from support import listed
@@ -59,7 +59,7 @@ def test_one_worker_finishes_interleaved_jobs_for_three_models_with_a_load_for_e
         stack.start_api()
         stack.start_coordinator()
         named = {name: EngineOptions(str(folder)) for name, folder in folders.items()}
-        parts.list_models(stack.settings, named, for_this_host=False)
+        roles.list_models(stack.settings, named, for_this_host=False)
         stack.wait_until_ready()
         submitted = []
         for turn in range(3):

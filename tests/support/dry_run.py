@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 import triton
 from batchyard.engine.adapters.lora import Lora, attach, put, twin
-from batchyard.engine.backends import trial
+from batchyard.engine.backends import rehearsal
 from batchyard.engine.backends.graphs import Graphs
 from batchyard.engine.backends.packed_model import PackedModel
 from batchyard.engine.backends.runner import Runner
@@ -191,23 +191,23 @@ class DryRun:
             self._runner.forward = watched(self._runner.forward)
 
     def warm_up(self):
-        """As a worker does before it serves: the trial, and steps in its graphs' buffers."""
-        rows = trial.make_rows(self._info)
+        """As a worker does before it serves: the rehearsal, and steps in its graphs' buffers."""
+        rows = rehearsal.make_rows(self._info)
         if not self._causal:
-            trial.run_whole(self._model, rows)
+            rehearsal.run_whole(self._model, rows)
             return
-        self._head(trial.run_apart(self._model, rows).hidden)
+        self._head(rehearsal.run_apart(self._model, rows).hidden)
         self._runner.graphs = Graphs(self._runner.forward, self._model, LIMITS, 512)
         self.run([[5] * 300] * 2, new_tokens=0)
         self._runner.graphs = None
 
     def run(self, rows, new_tokens=1):
         if not self._causal:
-            trial.run_whole(self._model, rows)
+            rehearsal.run_whole(self._model, rows)
             return
         scheduler = Scheduler(Cache(self._model.layout, 1024, 16), *LIMITS, self._model.short_length)
-        with mock.patch.object(trial, "_DECODED", new_tokens):
-            self._head(trial.run_paged(self._runner, scheduler, rows).hidden)
+        with mock.patch.object(rehearsal, "_DECODED", new_tokens):
+            self._head(rehearsal.run_paged(self._runner, scheduler, rows).hidden)
 
 
 def dry_run_of(model, reproducible, adapter=None):

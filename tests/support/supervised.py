@@ -8,7 +8,7 @@ import time
 from functools import partial
 
 from batchyard import StackError
-from batchyard.client.embedded.supervisor import Part, Supervisor
+from batchyard.client.embedded.supervisor import Role, Supervisor
 
 
 def part(behaviour):
@@ -25,7 +25,7 @@ def part(behaviour):
 
 def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    parts = {"part": Part(partial(part, sys.argv[1]))}
+    parts = {"part": Role(partial(part, sys.argv[1]))}
     try:
         with Supervisor(parts, partial(print, flush=True)) as supervisor:
             supervisor.sleep(600)

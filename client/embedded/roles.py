@@ -1,4 +1,4 @@
-"""Starts each part of the service. Imports come late, so that a process loads only its own part."""
+"""Starts each role of the service. Imports come late, so that a process loads only what its role needs."""
 
 import errno
 import os

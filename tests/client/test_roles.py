@@ -1,12 +1,12 @@
 import socket
 
-from batchyard.client.embedded import parts
+from batchyard.client.embedded import roles
 from batchyard.settings import Settings
 
 
 def test_replies_do_not_wait_for_the_clients_acknowledgement(tmp_path):
     with (
-        parts.listen(Settings(data_dir=tmp_path, port=0)) as listener,
+        roles.listen(Settings(data_dir=tmp_path, port=0)) as listener,
         socket.create_connection(listener.getsockname()),
         listener.accept()[0] as accepted,
     ):
