@@ -6,6 +6,7 @@ from contextlib import closing
 
 import uvicorn
 
+from ..engine.slow_imports import slow_imports
 from ..protocol.errors import RequestError
 from ..settings import Settings
 from ..store import keys
@@ -30,7 +31,8 @@ def check_exposure(settings: Settings) -> None:
 
 def serve(settings: Settings, listener: socket.socket) -> None:
     """Answers on `listener` until SIGTERM or SIGINT. Call `check_exposure` before binding it."""
-    from .app import create_app  # a supervisor that only checks the exposure has no need of the routes
+    with slow_imports():  # a supervisor that only checks the exposure has no need of the routes
+        from .app import create_app
 
     sys.setswitchinterval(SWITCH_SECONDS)
     config = uvicorn.Config(

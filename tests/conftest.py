@@ -6,7 +6,10 @@ import signal
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # test processes share the cores, so none may spin
 
 import pytest
-import torch
+from batchyard.engine.slow_imports import slow_imports
+
+with slow_imports():
+    import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported, which transformers does too
@@ -23,6 +26,12 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # likewise under nohup; a
 
 def pytest_addoption(parser):
     parser.addoption("--fault-rounds", type=int, default=1, help="repeat each fault with this many seeds")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with slow_imports():
+        return (yield)
 
 
 def pytest_make_parametrize_id(val, argname):

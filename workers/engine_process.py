@@ -16,6 +16,7 @@ from typing import Any, NoReturn, Protocol
 from ..engine.model_info import EngineOptions, ModelError, ModelInfo
 from ..engine.parallel.followers import exit_when_a_rank_is_lost
 from ..engine.requests import Request, Result, Stats
+from ..engine.slow_imports import slow_imports
 from ..processes import logs
 from ..settings import Settings
 from ..store.step_times import StepTimes
@@ -49,7 +50,8 @@ def load_engine(options: EngineOptions) -> Engine:
     # The API and other engines may share the cores, so a thread that is out of work should not spin for long.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     ModelFiles(options)  # names a mistyped model before the slow imports
-    from ..engine.engine import Engine  # torch belongs in the engine's process alone
+    with slow_imports():
+        from ..engine.engine import Engine  # torch belongs in the engine's process alone
 
     tqdm.set_lock(threading.RLock())  # its own is a system semaphore, which a killed process would leak
     return Engine.load(options)

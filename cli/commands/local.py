@@ -9,6 +9,7 @@ import click
 
 from ...client.environment import read_settings
 from ...client.options import ModelFlags, engine_options
+from ...engine.slow_imports import slow_imports
 from ..flags import FILE, FOLDER, JOB, JOB_EXPORT, JOB_MODEL, MODEL, OUTPUT, OWN, RESTART, flags, take
 from ..help import Command
 from ..terminal import print_table, say
@@ -71,7 +72,8 @@ def verify(
     options = replace(engine_options(given), model=model)
     inputs = first_inputs(Path(rows), input_column, given, read_settings(data_dir=data_dir)) if rows else []
 
-    from .. import verification  # loads torch, so it comes after the quick check
+    with slow_imports():
+        from .. import verification  # loads torch, so it comes after the quick check
 
     report = verification.verify(options, inputs)
     print_table(["check", "value", "verdict"], [(c.name, c.value, c.verdict) for c in report.checks])

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, Any
 
 from ...engine.model_info import EngineOptions
+from ...engine.slow_imports import slow_imports
 from ...protocol.errors import RequestError
 from ...settings import Settings
 from ..errors import OptionError, StackError
@@ -79,7 +80,8 @@ def api(settings: Settings, descriptor: int) -> None:
 
 
 def coordinator(settings: Settings) -> None:
-    from ...coordinator.sweep import run_coordinator
+    with slow_imports():
+        from ...coordinator.sweep import run_coordinator
 
     run_coordinator(settings)
 
@@ -87,7 +89,8 @@ def coordinator(settings: Settings) -> None:
 def worker(
     settings: Settings, name: str, options: EngineOptions, exit_after_idle: float | None = None
 ) -> None:
-    from ...workers.worker import after_idle, run_worker
+    with slow_imports():
+        from ...workers.worker import after_idle, run_worker
 
     _spare_logs_the_bars()
     run_worker(
@@ -98,7 +101,8 @@ def worker(
 def any_worker(
     settings: Settings, flags: Mapping[str, Any], exit_after_idle: float | None = None, alone: bool = False
 ) -> None:
-    from ...workers.on_demand import OnDemand, run_on_demand
+    with slow_imports():
+        from ...workers.on_demand import OnDemand, run_on_demand
 
     _spare_logs_the_bars()
     run_on_demand(settings, OnDemand(flags, exit_after_idle, alone))
@@ -110,7 +114,8 @@ def list_models(settings: Settings, models: Mapping[str, EngineOptions], for_thi
     with open_database(settings) as database:
         for options in models.values():
             ModelFiles(options)  # names a mistyped model before the slow imports
-        from .listing import list_model
+        with slow_imports():
+            from .listing import list_model
 
         for name, options in models.items():
             list_model(database, name, options, for_this_host)

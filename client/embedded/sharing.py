@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...engine.loading import driver
 from ...engine.model_info import EngineOptions
+from ...engine.slow_imports import slow_imports
 from . import host_memory
 from .adapters import Models
 from .children import in_child
@@ -98,10 +99,11 @@ def _has_gpu() -> bool:
 
 
 def _weigh(models: Models, on_gpu: bool) -> dict[str, Weights]:
-    import torch
+    with slow_imports():
+        import torch
 
-    from ...engine.loading.loader import describe
-    from ...engine.loading.weights import count_bytes
+        from ...engine.loading.loader import describe
+        from ...engine.loading.weights import count_bytes
 
     weights = {}
     for name, options in models.items():

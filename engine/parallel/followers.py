@@ -18,6 +18,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, NamedTuple
 
 from ..model_info import ModelError
+from ..slow_imports import slow_imports
 
 log = logging.getLogger(__name__)
 
@@ -168,7 +169,9 @@ def _main(pipe: Connection, main: bytes) -> None:
         from tqdm import tqdm
 
         tqdm.set_lock(threading.RLock())  # its own is a system semaphore, which a killed process would leak
-        pickle.loads(main)(pipe)
+        with slow_imports():
+            run = pickle.loads(main)
+        run(pipe)
     except ModelError as error:
         pipe.send(ModelError(str(error)))
     except Exception:

@@ -39,7 +39,7 @@ def test_verify_fails_when_the_service_would_tokenize_differently(call, monkeypa
     monkeypatch.setattr(
         Engine,
         "tokenizer_files",
-        lambda self: files(self) | {"chat_template.jinja": b"{{ messages[0].content }}"},
+        lambda self, adapter: files(self, adapter) | {"chat_template.jinja": b"{{ messages[0].content }}"},
     )
     result = call("verify", tiny_model())
     assert result.returncode == 1

@@ -26,6 +26,8 @@ def test_a_stored_database_opens_whole_and_its_unfinished_jobs_go_on(dump, setti
         stack.wait_until_ready()
         for path, then in recorded["replies"].items():
             reply = stack.client.get(path).raise_for_status()
+            if path.endswith("/errors") and isinstance(then, str):  # it holds no row's own spelling
+                then = json.loads(then)
             assert known_part(reply.text if isinstance(then, str) else reply.json(), then) == then, path
 
         stack.start_coordinator()
