@@ -100,7 +100,8 @@ def agreement(work: Workload, ours: list[Any], theirs: list[Any]) -> str:
         assert same >= (0.9 if exact else 0.6) * len(ours), f"only {same} answers agree"
         return f"{same} of {len(ours)} answers equal"
     gap = np.abs(np.subtract(ours, theirs)).max()
-    assert gap < (1e-3 if exact else 0.1 * np.abs(ours).max()), f"outputs differ by {gap}"
+    # On the reward workload, transformers' own bfloat16 scores are up to 14% of the largest from its float32.
+    assert gap < (1e-3 if exact else 0.25 * np.abs(ours).max()), f"outputs differ by {gap}"
     return f"largest gap {gap:.0e}"
 
 
