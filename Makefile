@@ -1,12 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Whole services under faults and in a browser, and the GPU kernels' compilation.
+SLOW_TESTS := tests/acceptance tests/engine/test_compilation.py
 
 GENERATION_MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 EMBEDDING_MODEL ?= sentence-transformers/all-MiniLM-L6-v2
 REWARD_MODEL ?= cross-encoder/ms-marco-MiniLM-L6-v2
 
-.PHONY: install demo test test-install test-gpu lint
+.PHONY: install demo test test-slow test-install test-gpu lint
 
 install: .venv/installed
 
@@ -20,7 +23,10 @@ demo: .venv/installed
 		"$(BIN)/batchyard serve $(GENERATION_MODEL)"
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(PYTEST_ARGS)
+	$(PYTEST) $(addprefix --ignore ,$(SLOW_TESTS)) $(PYTEST_ARGS)
+
+test-slow: .venv/installed-dev
+	$(PYTEST) $(SLOW_TESTS) $(PYTEST_ARGS)
 
 # Installs the wheel and the git URL into clean environments, which takes minutes.
 test-install: .venv/installed-dev
